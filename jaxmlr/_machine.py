@@ -1,8 +1,11 @@
 """What a computation knows about the hardware that it is being compiled for."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from jax import lax
+
+T = TypeVar("T")
 
 
 class Machine(NamedTuple):
@@ -27,3 +30,11 @@ class Machine(NamedTuple):
     def block_elements(self) -> int:
         """The size of a temporary: a CPU wants it in cache, an accelerator wants few, large launches."""
         return 1 << 18 if self.platform == "cpu" else 1 << 24
+
+    def times(self, members: int) -> "Machine":
+        """The same machine, under one more `vmap` of this size."""
+        return self._replace(members=self.members * members)
+
+    def add_shards(self, sums: T) -> T:
+        """Sums over this device's rows, completed with those of the other devices."""
+        return lax.psum(sums, self.sample_axes) if self.sample_axes else sums

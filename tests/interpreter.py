@@ -87,16 +87,10 @@ def _interpret(plan, inputs, dtypes):
     def as_python(function, *args, **kwargs):
         return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
 
-    padded = jax.tree.map(
-        lambda out: np.full(out.size * out.dtype.itemsize + 2 * _MARGIN, 255, np.uint8), plan.outputs
-    )
-    outputs = jax.tree.map(
-        lambda raw, out: raw[_MARGIN:-_MARGIN].reshape(*out.shape, -1), padded, plan.outputs
-    )
+    padded = jax.tree.map(lambda out: np.full(out.size * out.dtype.itemsize + 2 * _MARGIN, 255, np.uint8), plan.outputs)
+    outputs = jax.tree.map(lambda raw, out: raw[_MARGIN:-_MARGIN].reshape(*out.shape, -1), padded, plan.outputs)
     buffers = (*jax.tree.map(np.ascontiguousarray, inputs), *outputs)
-    pointers = [
-        None if raw is None else _Pointer(raw, dtype) for raw, dtype in zip(buffers, dtypes, strict=True)
-    ]
+    pointers = [None if raw is None else _Pointer(raw, dtype) for raw, dtype in zip(buffers, dtypes, strict=True)]
     with (
         _ONE_AT_A_TIME,
         np.errstate(all="ignore"),

@@ -74,9 +74,7 @@ def build(plan, inputs):
     arrays = dict(zip(plan.kernel.arg_names, (*inputs, *plan.outputs), strict=False))
     constants = plan.constants | {name: None for name, array in arrays.items() if array is None}
     signature = {
-        name: "constexpr"
-        if name in constants
-        else "*" + triton._utils.canonicalize_dtype(arrays[name].dtype.name)
+        name: "constexpr" if name in constants else "*" + triton._utils.canonicalize_dtype(arrays[name].dtype.name)
         for name in plan.kernel.arg_names
     }
     aligned = {(at,): [["tt.divisibility", 16]] for at, name in enumerate(signature) if name not in constants}
@@ -107,9 +105,7 @@ def test_every_kernel_fits_the_card(capability, scratch_cache):
             for plan, inputs in launches(trace):
                 kernel = build(plan, inputs)
                 assert kernel.metadata.shared <= card.current().shared_bytes, name
-                assert spilled_bytes(kernel, scratch_cache) <= 256, (
-                    name
-                )  # a few, outside the loop, are harmless
+                assert spilled_bytes(kernel, scratch_cache) <= 256, name  # a few, outside the loop, are harmless
                 if plan.kernel.__name__ == "_digit_product" or name == "tall":
                     assert "cp.async.cg" in kernel.asm["ptx"], "loads must be 16 bytes wide, and run ahead"
 
@@ -136,9 +132,7 @@ def test_offsets_past_2_to_the_31_have_64_bits(trace, scratch_cache):
 
 def test_partial_sums_do_not_grow_with_the_rows():
     with pretend_card(has_kernels=True):
-        (long, _), (longer, _) = (
-            launches(functools.partial(trace_sums, d, 64, 16))[0] for d in (1 << 22, 1 << 30)
-        )
+        (long, _), (longer, _) = (launches(functools.partial(trace_sums, d, 64, 16))[0] for d in (1 << 22, 1 << 30))
     assert long.outputs == longer.outputs
 
 
@@ -169,9 +163,7 @@ def eliminate():
 def test_elimination_inverts_the_cholesky_factor(eliminate, n):
     x, units = np.random.default_rng(0).normal(size=(2, 3 * n, n)), np.geomspace(1e-25, 1e25, n)
     factors = eliminate((x * units).mT @ (x * units))
-    np.testing.assert_allclose(
-        units[:, None] * factors, np.linalg.inv(np.linalg.cholesky(x.mT @ x)).mT, atol=1e-13
-    )
+    np.testing.assert_allclose(units[:, None] * factors, np.linalg.inv(np.linalg.cholesky(x.mT @ x)).mT, atol=1e-13)
     assert not np.tril(factors, -1).any()
 
 

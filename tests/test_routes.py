@@ -93,9 +93,7 @@ def assert_sums(got, rows, tolerance=2 * EPS):
 
 
 def member(tree, axes, index):
-    return type(tree)(
-        *(a if axis is None or a is None else a[index] for a, axis in zip(tree, axes, strict=True))
-    )
+    return type(tree)(*(a if axis is None or a is None else a[index] for a, axis in zip(tree, axes, strict=True)))
 
 
 class TestContract:
@@ -259,9 +257,7 @@ def abstract_rows(d, n, m):
         (89, True, 100_000, (128, 16, 4), blocked_sums),
     ],
 )
-def test_the_route_follows_the_card_and_the_shape(
-    monkeypatch, capability, has_kernels, members, shape, expected
-):
+def test_the_route_follows_the_card_and_the_shape(monkeypatch, capability, has_kernels, members, shape, expected):
     monkeypatch.setattr(card, "current", lambda: card.Card(capability, has_kernels))
     assert nvidia.fastest_route(abstract_rows(*shape), Machine("cuda", members)) is expected
 

@@ -24,9 +24,7 @@ def inverse_cholesky(gram: Array) -> Array:
 
 
 @triton.jit
-def _inverse_cholesky(
-    gram, out, PROGRAMS: tl.constexpr, LAYOUTS: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr
-):
+def _inverse_cholesky(gram, out, PROGRAMS: tl.constexpr, LAYOUTS: tl.constexpr, N: tl.constexpr, WIDTH: tl.constexpr):
     # With gram = L D Lᵀ, the row operations that clear the lower triangle turn I into L⁻¹. Each column
     # of I moves in as the same column of gram is cleared, so one matrix holds both. Then F = L⁻ᵀ D^-½.
     problem, _ = whoami(PROGRAMS)

@@ -146,7 +146,5 @@ def _origin(origin, problem, LAYOUT: tl.constexpr, columns, COLUMNS: tl.constexp
 def _shifted(matrix, rows, columns, origin, live, D: tl.constexpr, COLUMNS: tl.constexpr):
     """A window of `matrix - origin` in float64, with zeros in the rows that are not live."""
     # The load must not wait for the weights, or it could not be started ahead of time.
-    window = tl.load(
-        matrix + rows * COLUMNS + columns[None, :], (rows < D) & (columns[None, :] < COLUMNS), 0.0
-    )
+    window = tl.load(matrix + rows * COLUMNS + columns[None, :], (rows < D) & (columns[None, :] < COLUMNS), 0.0)
     return tl.where(live, window.to(tl.float64) - origin, 0.0)

@@ -161,9 +161,7 @@ def _multiply(left: _Digits, right: _Digits, *, lower: bool) -> Array:
     return (left.step[:, :, None] * right.step[:, None, :] * whole).sum(0)
 
 
-def _place_products(
-    left: Sequence[Array], right: Sequence[Array], *, lower: bool
-) -> Callable[[int, int], Array]:
+def _place_products(left: Sequence[Array], right: Sequence[Array], *, lower: bool) -> Callable[[int, int], Array]:
     """A function from two places to their (chunks, p, q) int32 product."""
     if not card.current().has_kernels:
         return lambda s, t: jnp.einsum("cpk,cqk->cpq", left[s], right[t], preferred_element_type=jnp.int32)

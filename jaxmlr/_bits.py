@@ -1,0 +1,113 @@
+"""64-bit numbers in a program that has x64 switched off."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A float64 or complex128 array held as its raw bits, which no `jit` will round.
+
+    The words lie along an extra last axis, so slicing and `vmap` treat `words` like the array itself.
+    """
+
+    words: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.words.shape[:-1]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float64 if self.words.shape[-1] == 2 else np.complex128)
+
+    def __getitem__(self, index: Any) -> "Packed":
+        return Packed(self.words[*np.index_exp[index], :])
+
+    def astype(self, dtype: DTypeLike) -> Array:
+        """The values; a 64-bit `dtype` needs x64 on."""
+        if jnp.finfo(dtype).bits < 64:
+            return sum(reversed(split(self))).astype(dtype)  # type: ignore[union-attr]
+        return _join_complex(_float64, self.words).astype(dtype)
+
+
+Numbers = Array | Packed
+
+
+def pack(values: Any) -> Any:
+    """`values` as Packed if they are 64-bit floats, and otherwise unchanged. NumPy stays on the host."""
+    if values.dtype not in (np.float64, np.complex128):
+        return values
+    if isinstance(values, np.ndarray):
+        return Packed(values[..., None].view(np.uint32))
+    parts = (values.real, values.imag) if jnp.iscomplexobj(values) else (values,)
+    return Packed(jnp.concatenate([lax.bitcast_convert_type(part, jnp.uint32) for part in parts], -1))
+
+
+def is_packed(node: object) -> bool:
+    return isinstance(node, Packed)
+
+
+def to_host(values: Numbers) -> np.ndarray:
+    """The exact values, as NumPy."""
+    if isinstance(values, Packed):
+        return np.ascontiguousarray(values.words).view(values.dtype)[..., 0]
+    return np.asarray(values)
+
+
+def split(values: Numbers) -> tuple[Array, ...]:
+    """Single-precision terms, largest first, whose exact sum is `values`. Uses 32-bit arithmetic only."""
+    if isinstance(values, Packed):
+        return _join_complex(_float32_terms, values.words)
+    if jnp.issubdtype(values.dtype, jnp.integer) and values.dtype.itemsize == 4:
+        # The cut of `_float32_terms`, so that equal numbers of either type cancel term by term.
+        size = jnp.abs(values).astype(jnp.uint32)
+        cut = 8 - jnp.minimum(lax.clz(size), 8)
+        head = size >> cut << cut
+        return tuple(jnp.where(values < 0, -1.0, 1.0) * t.astype(jnp.float32) for t in (head, size - head))
+    return (values.astype(jnp.complex64 if jnp.iscomplexobj(values) else jnp.float32),)
+
+
+def minus(values: Numbers, terms: tuple[Array, ...], dtype: DTypeLike) -> Array:
+    """`values - sum(terms)` in `dtype`, rounded only after the large parts have cancelled."""
+    own = split(values) if jnp.finfo(dtype).bits < 64 else (values,)
+    difference = None
+    for rank in range(max(len(own), len(terms))):
+        step = own[rank].astype(dtype) if rank < len(own) else 0
+        if rank < len(terms):
+            step = step - jnp.broadcast_to(terms[rank].astype(dtype), values.shape)
+        difference = step if difference is None else difference + step
+    return jnp.asarray(difference)
+
+
+def _join_complex(decode: Callable[[Array], Any], words: Array) -> Any:
+    if words.shape[-1] == 2:
+        return decode(words)
+    return jax.tree.map(lax.complex, decode(words[..., :2]), decode(words[..., 2:]))
+
+
+def _float64(words: Array) -> Array:
+    return lax.bitcast_convert_type(words, jnp.float64)
+
+
+def _float32_terms(words: Array) -> tuple[Array, ...]:
+    """Cut the 53 significant bits of a float64 into runs of 24, 24 and 5."""
+    low, high = words[..., 0], words[..., 1]
+    exponent = (high >> 20 & 0x7FF).astype(jnp.int32) - 1023 + 127
+    sign_and_exponent = high & jnp.uint32(1 << 31) | jnp.clip(exponent, 0, 255).astype(jnp.uint32) << 23
+    unit = lax.bitcast_convert_type(sign_and_exponent, jnp.float32)
+    fraction = ((high & 0xFFFFF) << 3 | low >> 29, low >> 5 & 0xFFFFFF, low & 0x1F)
+    first, second, third = (run.astype(jnp.float32) for run in fraction)
+    return unit * (1 + first * 2.0**-23), unit * (second * 2.0**-47), unit * (third * 2.0**-52)

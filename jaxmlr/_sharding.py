@@ -1,0 +1,75 @@
+"""Sharded arrays: each device runs the whole computation on its shard, and adds up only small sums."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jaxmlr._solve.types import Problem
+
+Axes = tuple[str, ...]
+
+
+class Layout(NamedTuple):
+    """The mesh axes over which each leading axis, the samples and the outputs are split."""
+
+    mesh: Any
+    problems: tuple[Axes, ...]
+    samples: Axes
+    outputs: Axes
+
+    def spec(self, *axes: Axes) -> PartitionSpec:
+        """For an array with the leading axes, and then these."""
+        return PartitionSpec(*(names or None for names in (*self.problems, *axes)))
+
+    def run(self, local: Callable[[Problem], Any], problem: Problem, out_specs: Any) -> Any:
+        """`local` on each device's shard of a checked problem."""
+
+        def outputs_of(values: Any) -> Axes:
+            return self.outputs if values is not None and values.shape[-1] > 1 else ()
+
+        specs = Problem(
+            self.spec(self.samples),
+            self.spec(self.samples, self.outputs),
+            self.spec(self.samples, outputs_of(problem.weights)),
+            PartitionSpec(outputs_of(problem.ridge) or None),
+            PartitionSpec(),
+        )
+        problem = Problem(*map(self.place, problem, specs))
+        free_axes = set(self.mesh.axis_names) - set(self.mesh.manual_axes)
+        return jax.shard_map(
+            local, mesh=self.mesh, in_specs=(specs,), out_specs=out_specs, axis_names=free_axes, check_vma=False
+        )(problem)
+
+    def place(self, tree: Any, spec: PartitionSpec) -> Any:
+        """`tree` typed with this spec, as Explicit axes demand. Auto axes are left to the compiler."""
+        explicit = {
+            n for n, t in zip(self.mesh.axis_names, self.mesh.axis_types, strict=True) if t == AxisType.Explicit
+        }
+        if not explicit:
+            return tree
+        spec = PartitionSpec(*(tuple(n for n in _names(entry) if n in explicit) or None for entry in spec))
+        return jax.tree.map(lambda leaf: jax.reshard(leaf, NamedSharding(self.mesh, spec)), tree)
+
+
+def layout_of(problem: Problem) -> Layout | None:
+    """How the data is sharded, or None if it is not. Call it before `jit`, which hides Auto axes."""
+    depth = problem.x.ndim - 2
+    splits: list[Axes] = [()] * (depth + 2)
+    mesh = None
+    for values, length in ((problem.x, depth + 1), (problem.y, depth + 2), (problem.weights, depth + 2)):
+        if not isinstance(values, jax.Array):
+            continue
+        sharding = jax.typeof(values).sharding if isinstance(values, jax.core.Tracer) else values.sharding
+        if not isinstance(sharding, NamedSharding) or not any(sharding.spec):
+            continue
+        mesh = sharding.mesh
+        for axis, entry in enumerate(tuple(sharding.spec)[:length]):
+            used = {name for names in splits for name in names}
+            splits[axis] = splits[axis] or tuple(name for name in _names(entry) if name not in used)
+    return None if mesh is None or depth < 0 else Layout(mesh, tuple(splits[:depth]), *splits[depth:])
+
+
+def _names(entry: Any) -> Axes:
+    return () if entry is None else (entry,) if isinstance(entry, str) else tuple(entry)
