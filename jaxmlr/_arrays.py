@@ -50,7 +50,8 @@ def accept(name: str, value: Any) -> Any:
         value = np.asarray(value, dtype)
     elif dtype != value.dtype or not value.flags.c_contiguous or _misplaced(value):
         value = host_copy(value, len(value))
-    return value if jax.config.jax_enable_x64 else pack(np.asarray(value))
+    is_double = dtype in (np.float64, np.complex128)
+    return pack(np.asarray(value)) if is_double and not jax.config.jax_enable_x64 else value
 
 
 def host_copy(values: np.ndarray, length: int) -> np.ndarray:

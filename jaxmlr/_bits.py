@@ -46,25 +46,21 @@ class Packed:
 Numbers = Array | Packed
 
 
-def pack(values: Any) -> Any:
-    """`values` as Packed if they are 64-bit floats, and otherwise unchanged. NumPy stays on the host."""
-    if values.dtype not in (np.float64, np.complex128):
-        return values
+def pack(values: Any) -> Packed:
+    """`values` as float64 or complex128 bits. NumPy, which must have such a type already, stays on the host."""
     if isinstance(values, np.ndarray):
         return Packed(values[..., None].view(np.uint32))
     parts = (values.real, values.imag) if jnp.iscomplexobj(values) else (values,)
-    return Packed(jnp.concatenate([lax.bitcast_convert_type(part, jnp.uint32) for part in parts], -1))
+    return Packed(jnp.stack([word for part in parts for word in _words(part)], -1))
 
 
 def is_packed(node: object) -> bool:
     return isinstance(node, Packed)
 
 
-def to_host(values: Numbers) -> np.ndarray:
+def to_host(values: Packed) -> np.ndarray:
     """The exact values, as NumPy."""
-    if isinstance(values, Packed):
-        return np.ascontiguousarray(values.words).view(values.dtype)[..., 0]
-    return np.asarray(values)
+    return np.ascontiguousarray(values.words).view(values.dtype)[..., 0]
 
 
 def split(values: Numbers) -> tuple[Array, ...]:
@@ -96,6 +92,19 @@ def _join_complex(decode: Callable[[Array], Any], words: Array) -> Any:
     if words.shape[-1] == 2:
         return decode(words)
     return jax.tree.map(lax.complex, decode(words[..., :2]), decode(words[..., 2:]))
+
+
+def _words(values: Array) -> tuple[Array, Array]:
+    """The low and high words of `values` as float64."""
+    if values.dtype == jnp.float64:
+        # A cast straight to pairs of words, fused with a sum before it, crashes XLA's CPU backend in jax 0.10.2.
+        bits = lax.bitcast_convert_type(values, jnp.uint64)
+        return (bits & 0xFFFFFFFF).astype(jnp.uint32), (bits >> 32).astype(jnp.uint32)
+    bits = lax.bitcast_convert_type(values, jnp.uint32)
+    exponent = bits >> 23 & 0xFF
+    exponent = jnp.where(exponent == 0xFF, 0x7FF, exponent + 1023 - 127)
+    high = bits & jnp.uint32(1 << 31) | exponent << 20 | bits >> 3 & 0xFFFFF
+    return jnp.where(values == 0, 0, bits << 29), jnp.where(values == 0, 0, high)
 
 
 def _float64(words: Array) -> Array:

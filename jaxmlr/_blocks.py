@@ -70,10 +70,3 @@ def map_blocks(block: Callable[[Any], T], length: int, size: int) -> T:
         )
 
     return fold_blocks(write, empty, length, size)
-
-
-def over_problems(function: Callable[..., T], depth: int, in_axes: Any = 0) -> Callable[..., T]:
-    """`function` of one problem, vmapped over `depth` leading axes."""
-    for _ in range(depth):
-        function = jax.vmap(function, in_axes)
-    return function

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmlr._arrays import accept, accept_problem, check_shape, checked
+from jaxmlr._batching import over_problems
 from jaxmlr._bits import Packed
-from jaxmlr._blocks import over_problems
 from jaxmlr._linalg import finite, squares
 from jaxmlr._machine import Machine
 from jaxmlr._precision import real_dtype, result_dtype, working_dtype

@@ -13,18 +13,20 @@ class Machine(NamedTuple):
 
     Attributes:
         platform: "cpu", "cuda", "rocm" or "tpu".
+        has_float64: whether to compute in float64.
         members: how many problems an enclosing `vmap` runs side by side.
         sample_axes: the mesh axes over which the rows are sharded.
     """
 
     platform: str
+    has_float64: bool = True
     members: int = 1
     sample_axes: tuple[str, ...] = ()
 
     @property
     def widest(self) -> np.dtype:
         """The widest real type in which the device computes."""
-        return np.dtype(np.float32 if self.platform == "tpu" else np.float64)
+        return np.dtype(np.float64 if self.has_float64 else np.float32)
 
     @property
     def block_elements(self) -> int:

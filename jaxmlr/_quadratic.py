@@ -15,7 +15,7 @@ from jaxmlr._seal import sealed
 
 def stow(tree: Any) -> Any:
     """Working-precision arrays in a form that can leave a sealed call."""
-    return jax.tree.map(pack, tree)
+    return jax.tree.map(lambda leaf: pack(leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, tree)
 
 
 def restore(tree: Any, machine: Machine) -> Any:

@@ -15,16 +15,16 @@ from jax.core import ShapedArray
 from jax.extend.backend import get_backend
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import ManualAxisType
+from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
 from jaxmlr._machine import Machine
 
 
 @contextlib.contextmanager
-def own_numerics(matmul_precision: str | None = "highest") -> Iterator[None]:
+def own_numerics() -> Iterator[None]:
     """Trace under the library's arithmetic rules, whatever the caller has configured."""
     with (
-        jax.default_matmul_precision(matmul_precision),
+        jax.default_matmul_precision("highest"),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
     ):
@@ -44,19 +44,25 @@ def sealed(no_derivative: str) -> Callable[[Callable[..., Any]], Callable[..., A
             leaves, tree = jax.tree.flatten(arrays)
             body = _Body(function, tree, tuple(static.items()), no_derivative)
             results = _sealed_p.bind(*leaves, body=body)
-            return jax.tree.structure(_result_shapes(body, map(jax.typeof, leaves))).unflatten(results)
+            shapes = _result_shapes(body, [jax.typeof(leaf) for leaf in leaves])
+            return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
         return call
 
     return decorate
 
 
-def default_machine() -> Machine:
+def default_machine(operands: Sequence[Any] = ()) -> Machine:
     """The machine that computations go to unless their data is elsewhere."""
     backend = get_backend()
     if backend.platform != "gpu":
-        return Machine(backend.platform)
-    return Machine("cuda" if "cuda" in backend.platform_version else "rocm")
+        return machine_for(backend.platform, operands)
+    return machine_for("cuda" if "cuda" in backend.platform_version else "rocm", operands)
+
+
+def machine_for(platform: str, arrays: Sequence[Any]) -> Machine:
+    """A TPU only emulates float64, so there it is used only by a caller who computes in it too."""
+    return Machine(platform, platform != "tpu" or any(a.dtype in ("float64", "complex128", "int64") for a in arrays))
 
 
 class _Body(NamedTuple):
@@ -80,21 +86,30 @@ def _jitted(body: _Body, machine: Machine) -> Callable[..., Any]:
     return jax.jit(run)
 
 
-def _result_shapes(body: _Body, avals: Any) -> Any:
-    with jax.enable_x64(True), own_numerics():
-        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-        return jax.eval_shape(_jitted(body, default_machine()), *shapes)
+@contextlib.contextmanager
+def _inside(machine: Machine) -> Iterator[None]:
+    with jax.enable_x64(machine.has_float64), own_numerics(), jax.disable_jit(False):
+        yield
+
+
+def _result_shapes(body: _Body, avals: Sequence[Any]) -> Any:
+    machine = default_machine(avals)
+    with _inside(machine):
+        return jax.eval_shape(_jitted(body, machine), *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals))
 
 
 def _abstract_eval(*avals: ShapedArray, body: _Body) -> list[ShapedArray]:
-    # Inside a caller's shard_map, the results vary over every mesh axis that an operand varies over.
+    # The results are replicated over the operands' mesh. Inside a caller's shard_map, they vary as those do.
+    mesh = max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
     varying = ManualAxisType(varying=frozenset().union(*(aval.manual_axis_type.varying for aval in avals)))
-    shapes = jax.tree.leaves(_result_shapes(body, avals))
-    return [ShapedArray(shape.shape, shape.dtype, manual_axis_type=varying) for shape in shapes]
+    return [
+        ShapedArray(s.shape, s.dtype, sharding=NamedSharding(mesh, PartitionSpec()), manual_axis_type=varying)
+        for s in jax.tree.leaves(_result_shapes(body, avals))
+    ]
 
 
 def _run(machine: Machine, body: _Body, *leaves: Any) -> list[Any]:
-    with jax.enable_x64(True), own_numerics(), jax.disable_jit(False):
+    with _inside(machine):
         return jax.tree.leaves(_jitted(body, machine)(*leaves))
 
 
@@ -102,10 +117,10 @@ def _lower(platform: str, context: Any, *operands: Any, body: _Body) -> Any:
     def plain(avals: Sequence[ShapedArray]) -> list[ShapedArray]:
         return [ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
+    machine = machine_for(platform, [*context.avals_in, *context.avals_out])
     context = context.replace(avals_in=plain(context.avals_in), avals_out=plain(context.avals_out))
-    # Some lowering rules trace again, so x64 has to stay on until they are done.
-    with jax.enable_x64(True), own_numerics():
-        return mlir.lower_fun(functools.partial(_run, Machine(platform), body))(context, *operands)
+    with _inside(machine):  # some lowering rules trace again
+        return mlir.lower_fun(functools.partial(_run, machine, body))(context, *operands)
 
 
 def _batch(leaves: Sequence[Any], axes: Sequence[int | None], *, body: _Body) -> tuple[list[Any], list[int]]:
@@ -120,7 +135,7 @@ def _refuse_derivative(*_: Any, body: _Body) -> None:
 
 _sealed_p = Primitive("jaxmlr_sealed")
 _sealed_p.multiple_results = True
-_sealed_p.def_impl(lambda *leaves, body: _run(default_machine(), body, *leaves))
+_sealed_p.def_impl(lambda *leaves, body: _run(default_machine(leaves), body, *leaves))
 _sealed_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[_sealed_p] = _batch
 ad.primitive_jvps[_sealed_p] = _refuse_derivative

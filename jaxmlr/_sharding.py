@@ -36,10 +36,13 @@ class Layout(NamedTuple):
             PartitionSpec(outputs_of(problem.ridge) or None),
             PartitionSpec(),
         )
-        problem = Problem(*map(self.place, problem, specs))
-        free_axes = set(self.mesh.axis_names) - set(self.mesh.manual_axes)
+        return self.map(local, problem, specs, out_specs)
+
+    def map(self, local: Callable[[Problem], Any], problem: Problem, specs: Problem, out_specs: Any) -> Any:
+        problem = jax.tree.map(lambda spec, tree: self.place(tree, spec), specs, problem)
+        used = {name for names in (*self.problems, self.samples, self.outputs) for name in names}
         return jax.shard_map(
-            local, mesh=self.mesh, in_specs=(specs,), out_specs=out_specs, axis_names=free_axes, check_vma=False
+            local, mesh=self.mesh, in_specs=(specs,), out_specs=out_specs, axis_names=used, check_vma=False
         )(problem)
 
     def place(self, tree: Any, spec: PartitionSpec) -> Any:
@@ -69,6 +72,20 @@ def layout_of(problem: Problem) -> Layout | None:
             used = {name for names in splits for name in names}
             splits[axis] = splits[axis] or tuple(name for name in _names(entry) if name not in used)
     return None if mesh is None or depth < 0 else Layout(mesh, tuple(splits[:depth]), *splits[depth:])
+
+
+def on_member_shards(function: Callable[[Problem], Any], problem: Problem) -> Any | None:
+    """`function` on each device's part of the first axis, if an Explicit mesh splits it; otherwise None.
+
+    The arrays' first axes have one length, or length 1.
+    """
+    shardings = [jax.typeof(leaf).sharding for leaf in jax.tree.leaves(problem)]
+    sharding = next((s for s in shardings if s.spec and s.spec[0]), None)
+    if sharding is None:
+        return None
+    layout = Layout(sharding.mesh, (_names(sharding.spec[0]),), (), ())
+    specs = jax.tree.map(lambda leaf: layout.spec() if len(leaf) > 1 else PartitionSpec(), problem)
+    return layout.map(function, problem, specs, layout.spec())
 
 
 def _names(entry: Any) -> Axes:

@@ -80,7 +80,7 @@ def _decode(entries: dict[str, Any]) -> tuple[Moments, Kind]:
     arrays = []
     for name, shape in zip(_array_names(form), shapes, strict=True):
         array = entries[name]
-        if array.shape != (*lead, *shape) or array.dtype.name not in _PRECISIONS:
+        if array.shape != (*lead, *shape) or array.dtype.name != "float64":
             raise ValueError(f"{name} is {array.dtype}{list(array.shape)}")
-        arrays.append(pack(array.astype(array.dtype.name)))
+        arrays.append(pack(array.astype(np.float64)))
     return Moments._make([*arrays[:-3], _FORMS[form](*arrays[-3:])]), kind

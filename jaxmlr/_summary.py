@@ -22,8 +22,8 @@ from jaxmlr._arrays import (
     require_real,
     require_shared_weights,
 )
+from jaxmlr._batching import over_problems
 from jaxmlr._bits import to_host
-from jaxmlr._blocks import over_problems
 from jaxmlr._inference import Inference, inference_of
 from jaxmlr._machine import Machine
 from jaxmlr._precision import Precision, is_single, own_precision, result_dtype

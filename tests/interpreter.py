@@ -59,7 +59,7 @@ def interpreted_kernels(capability=90):
     with (
         pretend_card(capability, has_kernels=True),
         mock.patch("jaxmlr._kernels.launch.call", call),
-        mock.patch("jaxmlr._seal.Machine", lambda platform: Machine("cuda")),
+        mock.patch("jaxmlr._seal.machine_for", lambda *_: Machine("cuda")),
         mock.patch.multiple(nvidia, _FEWEST_ELEMENTS=0, _FEWEST_DIGIT_ROWS=0, _FEWEST_ELIMINATIONS=2),
     ):
         yield ran

@@ -20,7 +20,7 @@ triton = pytest.importorskip("triton")
 launch = pytest.importorskip("jaxmlr._kernels.launch")
 
 CAPABILITIES = [80, 89, 90, 100]
-BATCH = Machine("cuda", 20_000)
+BATCH = Machine("cuda", members=20_000)
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def trace_sums(d, n, m, *, members=1, centred=True, weights=None, dtype="float32
         return dtype and jax.ShapeDtypeStruct((members, *shape), dtype)
 
     def sums(rows):
-        return nvidia.choose_route(rows, Machine("cuda", members))(rows, Machine("cuda", members))
+        return nvidia.choose_route(rows, Machine("cuda", members=members))(rows, Machine("cuda", members=members))
 
     origin = "float64" if centred else None
     rows = Rows(array(dtype, d, n), array(dtype, d, m), array(weights, d), array(origin, n), array(origin, m))
@@ -178,7 +178,7 @@ def test_elimination_of_no_matrices_launches_nothing(eliminate):
 
 
 @pytest.mark.parametrize(
-    ("n", "machine"), [(4, BATCH), (33, BATCH), (16, Machine("cuda")), (16, Machine("cpu", 20_000))]
+    ("n", "machine"), [(4, BATCH), (33, BATCH), (16, Machine("cuda")), (16, Machine("cpu", members=20_000))]
 )
 def test_elimination_is_only_for_large_batches_of_small_matrices(n, machine):
     with pretend_card(has_kernels=True):

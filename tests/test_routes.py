@@ -187,7 +187,7 @@ class TestContract:
         x, y, w, x_origin, y_origin = (np.stack(parts) for parts in zip(*problems, strict=True))
         rows = Rows(x[:2], y.reshape(2, 3, 50, 2), w[:3], x_origin[0], y_origin.reshape(2, 3, 2))
         outer, inner = Rows(0, 0, None, None, 0), Rows(None, 0, 0, None, 0)
-        sums = jax.vmap(jax.vmap(lambda rows: route(rows, Machine("cuda", 6)), (inner,)), (outer,))(rows)
+        sums = jax.vmap(jax.vmap(lambda rows: route(rows, Machine("cuda", members=6)), (inner,)), (outer,))(rows)
         for i, j in np.ndindex(2, 3):
             assert_sums([part[i, j] for part in sums], member(member(rows, outer, i), inner, j))
 
@@ -259,12 +259,12 @@ def abstract_rows(d, n, m):
 )
 def test_the_route_follows_the_card_and_the_shape(monkeypatch, capability, has_kernels, members, shape, expected):
     monkeypatch.setattr(card, "current", lambda: card.Card(capability, has_kernels))
-    assert nvidia.fastest_route(abstract_rows(*shape), Machine("cuda", members)) is expected
+    assert nvidia.choose_route(abstract_rows(*shape), Machine("cuda", members=members)) is expected
 
 
 @pytest.mark.parametrize("centred", [False, True])
 def test_problems_that_share_x_share_its_sums(centred):
-    rows, machine = make_rows(40, 3, 6, centred=centred), Machine("cuda", 3)
+    rows, machine = make_rows(40, 3, 6, centred=centred), Machine("cuda", members=3)
 
     def pair_of_outputs(y, y_origin):
         pair = rows._replace(y=y, y_origin=y_origin)

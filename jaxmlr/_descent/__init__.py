@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmlr._arrays import accept, accept_problem, check_shape, checked, require_real
-from jaxmlr._blocks import over_problems
+from jaxmlr._batching import over_problems
 from jaxmlr._descent.conjugate import conjugate_gradients
 from jaxmlr._descent.landscape import finish, survey
 from jaxmlr._descent.optimizer import follow_optimizer

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
+from jaxmlr._batching import in_any_problem
 from jaxmlr._linalg import nonzero, squares
 from jaxmlr._machine import Machine
 from jaxmlr._precision import Precision
@@ -105,23 +105,12 @@ def walk(step: Callable[[Any], Any], state: Any, max_steps: int) -> tuple[Any, A
         return index + 1, following, steps + state.active.any(), history.at[index + 1].set(following.error)
 
     def unfinished(carry: tuple[Any, ...]) -> Array:
-        return (carry[0] < max_steps) & _in_any_problem(carry[1].active.any())
+        return (carry[0] < max_steps) & in_any_problem(carry[1].active)
 
     zero = jnp.zeros((), jnp.int32)
     start = (zero, state, zero, jnp.full(max_steps + 1, state.error))
     last, state, steps, history = lax.while_loop(unfinished, advance, start)
     return state, steps, jnp.where(jnp.arange(max_steps + 1) > last, state.error, history)
-
-
-@custom_vmap
-def _in_any_problem(flag: Array) -> Array:
-    """`flag`, reduced over every enclosing vmap: a batched condition would copy the history at each step."""
-    return flag
-
-
-@_in_any_problem.def_vmap
-def _in_any_problem_rule(size: int, batched: Any, flags: Array) -> tuple[Array, bool]:
-    return _in_any_problem(flags.any()), False
 
 
 @sealed(NO_DERIVATIVE)

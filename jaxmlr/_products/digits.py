@@ -10,11 +10,10 @@ unless a few spikes tower over the rest; then the sums are taken again in float6
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.custom_batching import custom_vmap
+from jax import Array
 
+from jaxmlr._batching import keep_or_redo
 from jaxmlr._blocks import even_size, map_blocks, sum_blocks, take_block
 from jaxmlr._kernels import card
 from jaxmlr._machine import Machine
@@ -66,12 +65,7 @@ def digit_sums(rows: Rows, machine: Machine, fallback: Callable[[Rows, Machine],
     sums = Sums(x.total, y.total, (x.products + x.products.T) / 2, y.products.T, y.squares)
     weight = len(rows.x) if rows.weights is None else rows.weights.sum(dtype=jnp.float64)
     spiky = _is_spiky(x, weight) | _is_spiky(y, weight)
-
-    def retake() -> Sums:
-        # Choosing for each problem keeps its result independent of the rest of its batch.
-        return jax.tree.map(lambda new, old: jnp.where(spiky, new, old), fallback(rows, machine), sums)
-
-    return lax.cond(_in_any_problem(spiky), retake, lambda: sums)
+    return keep_or_redo(~spiky, sums, lambda: fallback(rows, machine))
 
 
 def _column_sums(rows: Rows, machine: Machine) -> tuple[_Columns, _Columns]:
@@ -176,12 +170,3 @@ def _is_spiky(columns: _Columns, weight: Array | int) -> Array:
     """Whether some column was rounded too coarsely for its spread. One with a bad value never was."""
     spread = columns.squares if columns.total is None else columns.squares - columns.total**2 / weight
     return (columns.coarseness > _SPIKY**2 * spread).any()
-
-
-@custom_vmap
-def _in_any_problem(flags: Array) -> Array:
-    """One answer for a whole batch, since `lax.cond` runs both branches on a batched predicate."""
-    return flags.any()
-
-
-_in_any_problem.def_vmap(lambda size, batched, flags: (_in_any_problem(flags), False))

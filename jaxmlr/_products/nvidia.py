@@ -2,12 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
-from jax.custom_batching import custom_vmap
 
 from jaxmlr._kernels import card
 from jaxmlr._machine import Machine
@@ -27,12 +23,7 @@ digits_then_blocked: Route = functools.partial(digit_sums, fallback=blocked_sums
 
 
 def choose_route(rows: Rows, machine: Machine) -> Route:
-    """The route to take for these shapes, on the card that is present."""
-    return fastest_route(rows, machine) if machine.members == 1 else _batch_sums
-
-
-def fastest_route(rows: Rows, machine: Machine) -> Route:
-    """The route for `machine.members` separate problems of this shape."""
+    """The route for `machine.members` separate problems of this shape, on the card that is present."""
     (d, n), m = rows.x.shape, rows.y.shape[1]
     if machine.members * d * (n + m) < _FEWEST_ELEMENTS:
         return blocked_sums
@@ -60,38 +51,3 @@ def inverse_cholesky_kernel(n: int, machine: Machine) -> Callable[[Array], Array
     from jaxmlr._kernels.elimination import inverse_cholesky
 
     return inverse_cholesky
-
-
-def _batch_sums(rows: Rows, machine: Machine) -> Sums:
-    """The sums under `vmap`. Problems that differ only in y become one, with their outputs side by side.
-
-    Then x is read once, and `xx` is not batched, so that it is also factored once.
-    """
-
-    def separately(rows: Rows) -> Sums:
-        return fastest_route(rows, machine)(rows, machine)
-
-    def together(size: int, in_batched: list[Any], rows: Rows) -> tuple[Sums, Sums]:
-        (batched,) = in_batched
-        if batched.x or batched.weights or batched.x_origin or not batched.y or size == 0:
-            axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, batched)
-            sums = jax.vmap(separately, (axes,))(rows)
-            return sums, jax.tree.map(lambda _: True, sums)
-
-        _, d, m = rows.y.shape
-        merged = rows._replace(
-            y=jnp.moveaxis(rows.y, 0, 1).reshape(d, size * m),
-            y_origin=jax.tree.map(lambda origin: jnp.broadcast_to(origin, (size, m)).ravel(), rows.y_origin),
-        )
-        sums = _batch_sums(merged, machine._replace(members=max(machine.members // size, 1)))
-        y, xy, yy = jax.tree.map(
-            lambda part: jnp.moveaxis(part.reshape(*part.shape[:-1], size, m), -2, 0),
-            (sums.y, sums.xy, sums.yy),
-        )
-        centred = rows.x_origin is not None
-        out_batched = (False if centred else None, True if centred else None, False, True, True)
-        return sums._replace(y=y, xy=xy, yy=yy), Sums._make(out_batched)
-
-    route = custom_vmap(separately)
-    route.def_vmap(together)
-    return route(rows)

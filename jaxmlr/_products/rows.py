@@ -73,7 +73,7 @@ def choose_origin(values: Any, weights: Any, machine: Machine) -> Array:
     a, b, c = (take_block(values, pick, 1).astype(dtype)[0] for pick in picks)
 
     def median(a: Array, b: Array, c: Array) -> Array:
-        middle = finite(jnp.fmax(jnp.fmin(a, b), jnp.fmin(jnp.fmax(a, b), c)))
+        middle = jnp.where(heaviest > 0, finite(jnp.fmax(jnp.fmin(a, b), jnp.fmin(jnp.fmax(a, b), c))), 0)
         if not machine.sample_axes:
             return middle
         leads = heaviest == lax.pmax(heaviest, machine.sample_axes)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmlr._arrays import accept, as_array, checked, require_real, require_shared_weights, shapes_only
-from jaxmlr._blocks import over_problems
+from jaxmlr._batching import over_problems
 from jaxmlr._precision import result_dtype
 from jaxmlr._results import Fit, drop_outputs
 from jaxmlr._ridge.folds import Folds, make_folds
@@ -102,7 +102,8 @@ def _choose(blocks: list[Array], ridges: Any, per_output: bool) -> tuple[Array, 
         total = jnp.where(jnp.isnan(scores).all(-2, keepdims=True), 0, scores).sum(-1, keepdims=True)
         scores = jnp.broadcast_to(total, scores.shape)
     # An invalid candidate scores NaN, which argmin picks, and then the fit reports it.
-    return errors, ridges.astype(errors.dtype)[scores.argmin(-2)]
+    is_best = jnp.arange(ridges.shape[0])[:, None] == scores.argmin(-2, keepdims=True)
+    return errors, jnp.where(is_best, ridges.astype(errors.dtype)[:, None], 0).sum(-2)
 
 
 @jax.jit(static_argnums=2)

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmlr._blocks import even_size, map_blocks, over_problems, take_block
+from jaxmlr._batching import over_problems
+from jaxmlr._blocks import even_size, map_blocks, take_block
 from jaxmlr._linalg import finite
 from jaxmlr._machine import Machine
 from jaxmlr._precision import Precision, is_complex

@@ -21,8 +21,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
+from jaxmlr._batching import over_problems
 from jaxmlr._bits import minus
-from jaxmlr._blocks import over_problems
 from jaxmlr._linalg import finite, nonzero, squares
 from jaxmlr._precision import real_dtype
 from jaxmlr._seal import own_numerics
@@ -100,28 +100,30 @@ class _Data(NamedTuple):
         """scale · Xᴴ W values, with X centred: from (d, m) to (m, n)."""
         return self.add_shards(jnp.einsum("dm,dn->mn", self.weigh(self.centre(values)) * scale, self.u.conj()))
 
-    def conditions(self, inverse: Inverse, coef: Array, multiplier: Array, v: Any = 0) -> tuple[Array, ...]:
-        """The three left-hand sides above, before they are projected."""
+    def conditions(self, inverse: Inverse, coef: Array, multiplier: Array, v: Any = 0) -> Array:
+        """(3, m, n) the left-hand sides above, before they are projected."""
         ridge, free = self.ridge * inverse.scale[:, None], inverse.free[:, None]
         slope = self.correlate(self.u @ coef.T - v, inverse.scale) + ridge * coef
         span = coef - self.correlate(self.u @ multiplier.T, inverse.scale)
-        return slope, jnp.where(free, slope / jnp.where(free, lax.stop_gradient(ridge), 1), span), span
+        return jnp.stack([slope, span, jnp.where(free, slope / jnp.where(free, lax.stop_gradient(ridge), 1), span)])
 
-    def invert(self, inverse: Inverse, sides: tuple[Array, ...]) -> tuple[Array, Array]:
+    def invert(self, inverse: Inverse, sides: Array) -> tuple[Array, Array]:
         """The (a, z) whose conditions, for y = 0, are `sides`."""
 
-        def solve_fixed(_: Any, sides: tuple[Array, ...]) -> tuple[Array, ...]:
-            slope, null, span = sides
-            in_range = _sandwich(inverse.factor, inverse.gains, slope)
-            in_null_space = null - _sandwich(inverse.basis, 1, null)
-            return in_range, in_null_space, _sandwich(inverse.factor, inverse.bare_gains, in_range - span)
+        def conditions(parts: Array) -> Array:
+            in_range, multiplier, in_null_space = parts
+            return self.conditions(inverse, in_range + in_null_space, multiplier)
 
-        def solve_transposed(_: Any, sides: tuple[Array, ...]) -> tuple[Array, ...]:
+        def solve_fixed(_: Any, sides: Array) -> Array:
+            slope, span, null = sides
+            in_range = _sandwich(inverse.factor, inverse.gains, slope)
+            multiplier = _sandwich(inverse.factor, inverse.bare_gains, in_range - span)
+            return jnp.stack([in_range, multiplier, null - _sandwich(inverse.basis, 1, null)])
+
+        def solve_transposed(_: Any, sides: Array) -> Array:
             return jax.linear_transpose(functools.partial(solve_fixed, None), sides)(sides)[0]
 
-        in_range, in_null_space, multiplier = lax.custom_linear_solve(
-            lambda parts: self.conditions(inverse, parts[0] + parts[1], parts[2]), sides, solve_fixed, solve_transposed
-        )
+        in_range, multiplier, in_null_space = lax.custom_linear_solve(conditions, sides, solve_fixed, solve_transposed)
         return in_range + in_null_space, multiplier
 
 
@@ -142,9 +144,9 @@ def _tangents(problem: Problem, moved: dict[str, Array], solution: Solution, set
     def data_at(inputs: dict[str, Array]) -> _Data:
         return _Data.of(problem._replace(**inputs), solution, settings)
 
-    def conditions(inputs: dict[str, Array]) -> tuple[Array, ...]:
+    def conditions(inputs: dict[str, Array]) -> Array:
         data = data_at(inputs)
-        return tuple(-side for side in data.conditions(inverse, coef, multiplier, data.v))
+        return -data.conditions(inverse, coef, multiplier, data.v)
 
     def results(inputs: dict[str, Array], coef: Array) -> dict[str, Array]:
         data = data_at(inputs)
@@ -175,8 +177,8 @@ def _deviations(data: _Data, solution: Solution) -> Array:
     directions = jnp.concatenate([jnp.broadcast_to(jnp.eye(n, dtype=mean.dtype)[:, None], (n, groups, n)), mean[None]])
 
     def variance(direction: Array) -> Array:
-        zero = jnp.zeros_like(direction)
-        return (direction * data.invert(inverse, (direction, zero, zero))[0]).sum(1) * inverse.scale
+        sides = jnp.pad(direction[None], ((0, 2), (0, 0), (0, 0)))
+        return (direction * data.invert(inverse, sides)[0]).sum(1) * inverse.scale
 
     variances = jax.vmap(variance, out_axes=1)(directions).at[:, n].add(1 / data.weight())
     return jnp.sqrt(jnp.where(spread.identified, variances, 1))

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxmlr._batching import keep_or_redo
 from jaxmlr._linalg import nonzero, squares
 from jaxmlr._machine import Machine
 from jaxmlr._precision import Precision
@@ -61,7 +62,7 @@ class Solver:
         if not self._has_fast_solve(moments):
             return self.careful(moments)
         solution, trusted = self.fast(moments)
-        return lax.cond(trusted, lambda: solution, lambda: self.careful(moments))
+        return keep_or_redo(trusted, solution, lambda: self.careful(moments))
 
     def factor(self, moments: Moments, least_ridge: Array, spectral: bool) -> Factored:
         """A factorisation for `least_ridge` and, if `spectral`, for every larger ridge too."""
@@ -72,7 +73,7 @@ class Solver:
         else:
             dual, trusted = self._factor_dual(moments, jnp.zeros_like(least_ridge), spectral=True)
             factored = primal_of(dual, moments)
-        return lax.cond(trusted, lambda: factored, lambda: self._factor_carefully(moments)[1])
+        return keep_or_redo(trusted, factored, lambda: self._factor_carefully(moments)[1])
 
     def measure(self) -> Moments:
         """The moments that the fast solve works from."""
@@ -175,4 +176,4 @@ class Solver:
             plain = jnp.concatenate(magnitudes(rows, self.machine))
             return (fine | (plain == 0) | ~jnp.isfinite(plain)).all() | ~jnp.isfinite(moments.weight)
 
-        return lax.cond(fine.all(), fine.all, explained_by_data)
+        return keep_or_redo(fine.all(), fine.all(), explained_by_data)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
+from jaxmlr._sharding import on_member_shards
 from jaxmlr._solve.batch import solve_problems
 from jaxmlr._solve.types import Problem, Settings, Solution
 
@@ -19,18 +20,24 @@ def batchable_solver(settings: Settings) -> Callable[[Problem], Solution]:
     def solve(problem: Problem) -> Solution:
         return solve_problems(problem, settings=settings)
 
+    def members(batched: Problem, problem: Problem) -> Solution:
+        (size,), m = jnp.broadcast_shapes(*(leaf.shape[:1] for leaf in jax.tree.leaves(problem))), problem.y.shape[-1]
+        same_weights_form = problem.weights.shape[-1] == m if batched.weights else batched.y
+        if size <= 1 or batched.x or batched.rcond or not same_weights_form:
+            return solve(problem)
+        folded = solve(_fold(problem, batched, size))
+        return jax.tree.map(lambda leaf: _unfold(leaf, size, m, axis=problem.x.ndim - 3), folded)
+
+    def members_of_shard(batched: Problem, problem: Problem) -> Solution:
+        solution = members(batched, problem)
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(solution.coef), *leaf.shape[1:])), solution)
+
     @solve.def_vmap
     def rule(size: int, in_batched: list[Problem], problem: Problem) -> tuple[Solution, Any]:
         batched = Problem(*(any(jax.tree.leaves(flags)) for flags in in_batched[0]))
         problem = jax.tree.map(lambda leaf, flag: leaf if flag else leaf[None], problem, in_batched[0])
-        m = problem.y.shape[-1]
-        own_weights = batched.weights and problem.weights.shape[-1] == m
-        if size > 1 and not (batched.x or batched.rcond) and (own_weights or (batched.y and not batched.weights)):
-            solution = jax.tree.map(
-                lambda leaf: _unfold(leaf, size, m, axis=problem.x.ndim - 3), solve(_fold(problem, batched, size))
-            )
-        else:
-            solution = solve(problem)
+        solution = on_member_shards(functools.partial(members_of_shard, batched), problem)
+        solution = members(batched, problem) if solution is None else solution
         flags = jax.tree.map(lambda leaf: len(leaf) == size, solution)
         return jax.tree.map(lambda leaf, flag: leaf if flag else leaf[0], solution, flags), flags
 

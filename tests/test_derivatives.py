@@ -1,0 +1,167 @@
+"""Derivatives against float64 differences of an independent solve."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+from reference import assert_close, lstsq, problem
+
+import jaxmlr
+
+FIELDS = ("coef", "intercept", "row_errors", "r2", "predict")
+
+
+def fields(x, y, weights, ridge):
+    result = jaxmlr.fit(x, y, fit_intercept=True, weights=weights, ridge=ridge)
+    return result.coef, result.intercept, result.row_errors, result.r2, result.predict(x[:2] + 1)
+
+
+def reference_fields(x, y, weights, ridge):
+    coef, intercept, errors = lstsq(x, y, fit_intercept=True, weights=weights, ridge=ridge)
+    totals = lstsq(0 * x, y, fit_intercept=True, weights=weights)[2]
+    return coef, intercept, errors, 1 - errors / totals, (x[:2] + 1) @ coef.T + intercept
+
+
+def design(name):
+    """x as left @ right, so that moving either factor keeps the rank."""
+    d, rank, n = {"wide": (6, 6, 11), "wide deficient": (8, 3, 11), "duplicate": (20, 3, 4)}.get(name, (20, 4, 4))
+    random = np.random.default_rng(0)
+    left, right = random.integers(-8, 9, (d, rank)) / 4, random.integers(-8, 9, (rank, n)) / 4
+    if name == "orthogonal":
+        left, right = np.linalg.qr(left - left.mean(0))[0], np.eye(n)
+    if name == "duplicate":
+        right[:, 3] = right[:, 0]
+    if name == "zero column":
+        left, right = left[:, :3], np.eye(3, 4)
+    if name == "ill-conditioned":
+        right = np.geomspace(1, 1e-3, n)[:, None] * np.linalg.qr(right)[0]
+    return left, right, random.normal(size=(d, 2))
+
+
+DESIGNS = ["plain", "orthogonal", "duplicate", "zero column", "wide", "wide deficient", "ill-conditioned"]
+OPTIONS = ["weights", "ridge", "ridges", "own weights"]
+
+
+def setting(name, option, library):
+    left, right, y = design(name)
+    weights = 1 + np.abs(y) if option == "own weights" else np.ones(len(y)) + (name != "orthogonal") * y[:, 0] ** 2
+    ridge = np.array([0.5, 2.0]) if option == "ridges" else np.array(0.3)
+
+    def function(left, right, y, weights, ridge):
+        return library(left @ right, y, weights, ridge if "ridge" in option else 0.0)
+
+    return function, (left, right, y, weights, ridge)
+
+
+def differences(function, point, direction, step=1e-7):
+    ahead, behind = (function(*(p + s * v for p, v in zip(point, direction, strict=True))) for s in (step, -step))
+    return [(a - b) / (2 * step) for a, b in zip(ahead, behind, strict=True)]
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("name", DESIGNS)
+def test_float32_forward_and_reverse(name, option):
+    function, point = setting(name, option, fields)
+    random = np.random.default_rng(1)
+    direction = tuple(random.normal(size=p.shape) for p in point)
+    want = differences(setting(name, option, reference_fields)[0], point, direction)
+    weights = tuple(random.normal(size=w.shape).astype(np.float32) for w in want)
+
+    @jax.jit
+    def both(point, direction):
+        return jax.jvp(function, point, direction)[1], jax.vjp(function, *point)[1](weights)
+
+    forward, reverse = both(point, direction)
+    tolerance = 2e-3 if name == "ill-conditioned" else 1e-4
+    floor = np.finfo(np.float32).eps * np.abs(want[0]).max()  # the other fields follow from a float32 change in coef
+    for field, got, expected in zip(FIELDS, forward, want, strict=True):
+        np.testing.assert_allclose(got, expected, atol=tolerance * max(1, np.abs(expected).max()) + floor, err_msg=field)
+    terms = np.concatenate([(w * e).ravel() for w, e in zip(weights, want, strict=True)])
+    assert sum(map(np.vdot, reverse, direction)) == pytest.approx(terms.sum(), abs=tolerance * np.abs(terms).sum())
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [("plain", "own weights"), ("duplicate", "weights"), ("zero column", "ridges"), ("wide", "weights"), ("wide", "ridge")],
+)
+def test_float64_second_order(name, option, x64):
+    function, point = setting(name, option, fields)
+    check_grads(jax.jit(function), point, 2, eps=1e-6, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["duplicate", "zero column", "wide", "wide deficient"])
+@pytest.mark.parametrize("ridge", [1e-4, 1.0])
+def test_with_a_ridge_the_rank_may_change(name, ridge):
+    left, right, y = design(name)
+    x, direction = left @ right, np.random.default_rng(1).normal(size=(len(left), right.shape[1]))
+    (want,) = differences(lambda x: lstsq(x, y, ridge=ridge)[:1], (x,), (direction,))
+    x, y, direction = (jnp.asarray(a, jnp.float32) for a in (x, y, direction))
+    assert_close(jax.jvp(lambda x: jaxmlr.fit(x, y, ridge=ridge).coef, (x,), (direction,))[1], want, 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(20, 3, 2), (4, 7, 2)])
+def test_complex(shape, x64):
+    point = problem(*shape, dtype=np.complex128)
+    check_grads(jax.jit(lambda x, y: fields(x, y, None, 0.0)), point, 1, eps=1e-6, atol=1e-6, rtol=1e-6)
+
+
+def test_hidden_nan_and_invalid_outputs_leave_gradients_alone():
+    x, y = problem(20, 3, 2)
+    weights = np.ones(20, np.float32)
+
+    def first_output(x, y, weights):
+        result = jaxmlr.fit(x, y, fit_intercept=True, weights=weights)
+        return result.coef[0].sum() + result.intercept[0] + result.r2[0] + result.row_errors[0]
+
+    gradient = jax.jit(jax.grad(first_output, (0, 1, 2)))
+    want = jax.block_until_ready(gradient(x[1:], y[1:], weights[1:]))
+    x[0], y[0], weights[0], y[5, 1] = np.nan, np.inf, 0, np.nan
+    for got, expected in zip(gradient(x, y, weights), want, strict=True):
+        assert_close(got[1:], expected)
+        assert not np.any(got[0])
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_extreme_units(unit):
+    x, y = problem(20, 3, 2)
+    gradient = jax.grad(lambda x, y: jaxmlr.fit(x, y).coef.sum(), (0, 1))
+    for got, want in zip(gradient(unit * x, unit * y), gradient(x, y), strict=True):
+        assert_close(unit * got, want)
+
+
+def test_any_nesting_of_transformations():
+    x, y = map(jnp.asarray, problem(12, 3, 2, lead=(3,)))
+
+    def normal_equations(x, y):
+        return jnp.linalg.solve(x.T @ x, x.T @ y).T
+
+    def nestings(coef):
+        def loss(x, y):
+            return jnp.sin(coef(x, y)).sum()
+
+        def scanned(x):
+            return jax.lax.scan(lambda total, xy: (total + jax.checkpoint(loss)(*xy), None), 0.0, (x, y))[0]
+
+        return (
+            jax.grad(scanned)(x),
+            jax.jit(jax.vmap(jax.jit(jax.grad(loss))))(x, y),
+            jax.grad(lambda x: jax.vmap(loss, (None, 0))(x, y).sum())(x[0]),
+            jax.jacfwd(coef)(x[0], y[0]),
+            jax.jit(jax.hessian(loss))(x[0], y[0]),
+            jax.jit(jax.jacrev(jax.jacrev(loss), 1))(x[0], y[0]),
+        )
+
+    jax.tree.map(lambda a, b: assert_close(a, b, 1e-4), nestings(lambda x, y: jaxmlr.fit(x, y).coef), nestings(normal_equations))
+    batched = jax.grad(lambda x: jnp.sin(jaxmlr.fit(x, y).coef).sum())(x)
+    assert_close(batched, jax.grad(lambda x: jnp.sin(jax.vmap(normal_equations)(x, y)).sum())(x), 1e-4)
+
+
+def test_memory_is_linear_in_the_input():
+    x, y = problem(50, 7, 11)
+
+    def loss(x, y):
+        return jaxmlr.fit(x, y, fit_intercept=True, weights=y > 0).coef.sum()
+
+    text = jax.jit(jax.grad(loss, (0, 1))).lower(np.tile(x, (1000, 1)), np.tile(y, (1000, 1))).as_text()
+    assert not any(shape in text for shape in ("50000x50000", "11x50000x7", "50000x7x11", "50000x11x7"))

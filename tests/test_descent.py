@@ -1,0 +1,101 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from reference import assert_close, assert_fits, lstsq, problem
+
+import jaxmlr
+from jaxmlr import Status
+from jaxmlr._descent import landscape
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("ridge", [0.0, np.array([0.1, 3.0])], ids=["plain", "ridges"])
+def test_reaches_the_closed_form_in_any_units(ridge, dtype, x64):
+    x, y = problem(500, 20, 2, condition=100, offset=5, dtype=dtype)
+    units = np.geomspace(1e-3, 1e4, 20).astype(dtype)
+    options = {"fit_intercept": True, "weights": np.arange(500) % 3, "ridge": ridge}
+    result = jaxmlr.fit_descent(x * units, y, **options)
+    coef, _, errors = lstsq(x * units, y, rcond=1e-15, **options)
+    assert (result.status == Status.OK).all()
+    assert_close(np.asarray(result.coef) * units, coef * units, 1e-6 if dtype == np.float32 else 1e-9)
+    assert_close(result.history[result.steps :], np.full(2001 - result.steps, errors.sum()))
+    assert result.history[0] > 2 * errors.sum()
+
+
+@pytest.mark.parametrize("shape", [(60, 8, 2), (6, 15, 2)])
+def test_smallest_solution_from_any_start(shape):
+    x, y = problem(*shape)
+    x[:, 1], x[:, 2] = 64 * x[:, 0], 0
+    for init in (np.zeros((2, shape[1])), np.ones((2, shape[1]))):
+        result = jaxmlr.fit_descent(x, y, init=init)
+        assert_fits(result, x, y)
+        assert (result.status == Status.RANK_DEFICIENT).all() and (np.diff(result.history) <= 1e-6).all()
+
+
+@pytest.mark.parametrize("shape", [(61, 9, 2), (9, 61, 2)])
+def test_works_without_a_square_matrix(shape, monkeypatch):
+    monkeypatch.setattr(landscape, "LARGEST_SQUARE", 4)
+    x, y = problem(*shape)
+    x[:, 1] = 8 * x[:, 0]
+    assert_fits(jaxmlr.fit_descent(x, y, fit_intercept=True), x, y, fit_intercept=True)
+    text = jax.jit(jaxmlr.fit_descent).lower(x, y).as_text()
+    assert "9x9" not in text and "61x61" not in text
+
+
+def test_leading_axes_own_weights_and_bad_values():
+    x, y = problem(40, 3, 3, lead=(2,), offset=2)
+    weights = np.random.default_rng(0).integers(0, 3, y.shape)
+    y[weights == 0], y[0, :, 1] = np.nan, np.nan
+    result = jaxmlr.fit_descent(x, y, fit_intercept=True, weights=weights)
+    assert result.status.tolist() == [[0, Status.INVALID_INPUT, 0], [0, 0, 0]]
+    assert_fits(jax.tree.map(lambda leaf: leaf[1], result), x[1], y[1], fit_intercept=True, weights=weights[1])
+    assert_close(result.predict(x), jaxmlr.fit(x, y, fit_intercept=True, weights=weights).predict(x))
+
+
+def test_too_few_steps_and_a_warm_start():
+    x, y = problem(200, 10, 1, condition=100)
+    short = jaxmlr.fit_descent(x, y[:, 0], max_steps=3)
+    assert short.status == Status.NOT_CONVERGED and short.steps == 3 and short.history.shape == (4,)
+    resumed = jaxmlr.fit_descent(x, y[:, 0], init=short)
+    assert resumed.status == Status.OK
+    assert_close(resumed.history[0], short.total_error)
+
+
+def test_sgd_is_the_textbook_method():
+    x, y = problem(50, 3, 2, offset=1)
+    coef, intercept, history = np.zeros((2, 3)), np.zeros(2), []
+    for _ in range(20):
+        residual = x @ coef.T + intercept - y
+        history.append((residual**2).sum())
+        coef, intercept = coef - 1e-3 * 2 * (residual.T @ x + 0.5 * coef), intercept - 1e-3 * 2 * residual.sum(0)
+    result = jax.jit(
+        lambda rate: jaxmlr.fit_descent(x, y, fit_intercept=True, ridge=0.5, optimizer=optax.sgd(rate), max_steps=20)
+    )(1e-3)
+    assert_close(result.coef, coef)
+    assert_close(result.intercept, intercept)
+    assert_close(result.history[:20], history)
+    assert_close(result.row_errors, ((x @ coef.T + intercept - y) ** 2).sum(0))
+    assert (result.status == Status.NOT_CONVERGED).all()
+
+
+@pytest.mark.parametrize("optimizer", [optax.sgd(3e-3), optax.adam(0.05), optax.lbfgs()], ids=["sgd", "adam", "lbfgs"])
+def test_optimizers_converge_beside_an_invalid_output(optimizer):
+    x, y = problem(50, 3, 3)
+    y[0, 2] = np.nan
+    result = jaxmlr.fit_descent(x, y, fit_intercept=True, optimizer=optimizer)
+    assert result.status.tolist() == [Status.OK, Status.OK, Status.INVALID_INPUT]
+    assert_close(result.coef[:2], lstsq(x, y[:, :2], fit_intercept=True)[0], 1e-4)
+
+
+def test_divergence_is_reported():
+    result = jaxmlr.fit_descent(*problem(50, 3, 2), optimizer=optax.sgd(1.0))
+    assert (result.status == Status.NOT_CONVERGED).all() and result.steps < 100
+
+
+@pytest.mark.parametrize("optimizer", [None, optax.sgd(1e-3)], ids=["default", "sgd"])
+def test_differentiating_is_a_clear_error(optimizer):
+    x, y = problem(50, 3, 2)
+    with pytest.raises(TypeError, match="fit_descent is not differentiable"):
+        jax.grad(lambda y: jaxmlr.fit_descent(x, y, optimizer=optimizer).coef.sum())(jnp.asarray(y))

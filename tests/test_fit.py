@@ -1,0 +1,235 @@
+"""What `fit` returns: values, accuracy, rank and status."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import assert_as_good_as_qr, assert_close, assert_fits, error, exact, lstsq, problem, without_float64
+from sklearn.datasets import load_digits
+
+import jaxmlr
+from jaxmlr import Status
+
+SHAPES = {"tall": (61, 5, 3), "wide": (7, 19, 3)}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64, np.complex128])
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("ridge", [0.0, 0.7, np.array([0.0, 0.1, 30.0])], ids=["plain", "ridge", "ridges"])
+def test_matches_svd_with_weights_and_intercept(dtype, shape, ridge, x64):
+    x, y = problem(*SHAPES[shape], offset=2, dtype=dtype)
+    options = {"fit_intercept": True, "weights": np.arange(len(x)) % 4, "ridge": ridge}
+    result = jaxmlr.fit(x, y, **options)
+    assert result.coef.dtype == dtype and result.row_errors.dtype == x.real.dtype
+    assert_fits(result, x, y, 100 * np.finfo(dtype).eps, **options)
+    assert_close(result.predict(x), x @ np.asarray(result.coef).T + np.asarray(result.intercept))
+
+
+@pytest.mark.parametrize("fit_intercept", [False, True])
+def test_r2_is_centred_only_with_an_intercept(fit_intercept):
+    x, y = problem(61, 5, 3, offset=2, noise=1)
+    result = jaxmlr.fit(x, y, fit_intercept=fit_intercept)
+    errors = lstsq(x, y, fit_intercept=fit_intercept)[2]
+    assert_close(result.r2, 1 - errors / ((y - fit_intercept * y.mean(0)) ** 2).sum(0))
+    assert_close(result.total_error, errors.sum())
+    assert (result.status == Status.OK).all() and (result.rank == 5).all()
+
+
+@pytest.mark.parametrize("shape", [(30_011, 9, 2), (2050, 450, 3), (300, 20, 1500)])
+@pytest.mark.parametrize("condition", [1, 1e2, 1e4])
+def test_float32_is_as_good_as_qr(shape, condition):
+    x, y = problem(*shape, condition=condition, noise=1e-3)
+    assert_as_good_as_qr(jaxmlr.fit(x, y).coef[:3], x, y[:, :3])
+
+
+@pytest.mark.parametrize("condition", [1, 1e3, 3e4, 1e6, 1e11])
+def test_float64_is_as_good_as_qr(condition, x64):
+    x, y = problem(300, 8, 4, condition=condition, noise=1e-3, dtype=np.float64)
+    result = jaxmlr.fit(x, y)
+    assert_as_good_as_qr(result.coef, x, y)
+    assert (result.status == Status.OK).all()
+
+
+def test_route_without_float64_is_as_good_as_qr():
+    with without_float64():
+        for condition in (1, 30, 1e3, 1e4):
+            x, y = problem(30_011, 9, 4, condition=condition, noise=1e-3)
+            assert_as_good_as_qr(jaxmlr.fit(x, y).coef, x, y)
+        seconds = 1_700_000_000 + np.arange(6)[:, None]
+        assert_close(jaxmlr.fit(seconds, 2 * np.arange(6), fit_intercept=True).coef, [2.0])
+        x, y = problem(61, 5, 3)
+        x[:, 4] = x[:, 0]
+        assert_fits(jaxmlr.fit(1e25 * x, y), 1e25 * x, y)
+
+
+@given(st.integers(0, 2**31), st.lists(st.integers(-50, 50), min_size=5, max_size=5))
+def test_units_change_nothing(seed, powers):
+    x, y = problem(61, 5, 3, condition=100, offset=1, seed=seed)
+    units = np.float32(2) ** np.array(powers, np.float32)
+    plain, scaled = (jaxmlr.fit(design, y, fit_intercept=True) for design in (x, x * units))
+    assert_close(np.asarray(scaled.coef) * units, plain.coef, 1e-6)
+    assert (scaled.status == Status.OK).all()
+
+
+@given(st.integers(0, 2**31), st.integers(0, 5))
+def test_ties_go_to_the_smallest_solution(seed, rank):
+    random = np.random.default_rng(seed)
+    x = random.integers(-9, 10, (61, rank)) @ random.integers(-3, 4, (rank, 5)) * 2.0 ** random.integers(-6, 7, 5)
+    y = random.normal(size=(61, 3)).astype(np.float32)
+    result = jaxmlr.fit(x.astype(np.float32), y, fit_intercept=True)
+    true_rank = np.linalg.matrix_rank(x - x.mean(0))
+    assert_close(result.coef, lstsq(x, y, fit_intercept=True)[0])
+    assert (result.rank == true_rank).all() and (result.status == (true_rank < 5)).all()
+
+
+@given(st.integers(0, 2**31))
+def test_whole_weights_repeat_rows(seed):
+    x, y = problem(61, 5, 3, seed=seed)
+    counts = np.random.default_rng(seed).integers(0, 4, 61)
+    result = jaxmlr.fit(x, y, fit_intercept=True, weights=counts)
+    assert_fits(result, x.repeat(counts, 0), y.repeat(counts, 0), fit_intercept=True)
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_float64_whose_squares_leave_the_range(unit, x64):
+    x, y = problem(61, 5, 3, dtype=np.float64)
+    units = np.array([1, unit, 1, 1, 1])
+    assert_close(np.asarray(jaxmlr.fit(x * units, y).coef) * units, lstsq(x, y)[0], 1e-13)
+    assert_close(jaxmlr.fit(x * unit, y * unit).coef, lstsq(x, y)[0], 1e-13)
+    assert_close(jaxmlr.fit(x[:3] * unit, y[:3] * unit).coef, lstsq(x[:3], y[:3])[0], 1e-13)
+
+
+@pytest.mark.parametrize("shape", [(50, 30, 2), (8, 30, 2)])
+@pytest.mark.parametrize("ridge", [0.0, 1e-3, np.array([1e-3, 10.0])], ids=["plain", "ridge", "ridges"])
+def test_badly_scaled_columns_under_a_ridge_or_a_tie(shape, ridge):
+    x, y = problem(*shape)
+    x[:, [3, 11]] *= 1e9
+    x[:, 20] *= 1e-6
+    x[:, 5] = x[:, 4]
+    result = jaxmlr.fit(x, y, ridge=ridge, fit_intercept=True)
+    for k, penalty in enumerate(np.broadcast_to(ridge, 2)):
+        want = exact(x, y[:, [k]], fit_intercept=True, ridge=penalty)[0]
+        np.testing.assert_allclose(result.coef[k], want, rtol=1e-4)
+
+
+def test_dependence_up_to_rounding_is_found_and_does_not_leak():
+    random = np.random.default_rng(0)
+    metres, small = 5 + random.normal(size=80), 1e-5 * random.normal(size=80)
+    x = np.c_[metres, metres + 1000.3, small].astype(np.float32)
+    result = jaxmlr.fit(x, 6 * metres + 1e5 * small, fit_intercept=True)
+    np.testing.assert_allclose(result.coef, [3, 3, 1e5], rtol=1e-3)
+    assert result.rank == 2 and result.status == Status.RANK_DEFICIENT
+
+
+def test_one_hot_float64_with_many_rows(x64):
+    labels = np.random.default_rng(0).integers(0, 12, 200_000)
+    x, y = np.eye(12)[labels], labels[:, None] ** 2.0
+    result = jaxmlr.fit(x, y, fit_intercept=True)
+    assert result.rank == 11
+    assert_close(result.coef, [np.arange(12) ** 2 - np.mean(np.arange(12) ** 2)], 1e-12)
+
+
+def test_rcond_drops_weak_directions():
+    x, y = problem(61, 5, 3)
+    x[:, 1] = x[:, 0] + 1e-4 * x[:, 1]
+    assert (jaxmlr.fit(x, y).rank == 5).all()
+    assert (jaxmlr.fit(x, y, rcond=1e-3).rank == 4).all()
+
+
+def test_a_ridge_makes_the_answer_unique():
+    x, y = problem(61, 5, 3)
+    x[:, 1], x[:, 2] = x[:, 0], 0
+    for ridge in (1e-3, 1e-9, 1e-30):
+        result = jaxmlr.fit(x, y, ridge=ridge)
+        assert_close(result.coef, exact(x, y, ridge=ridge))
+    assert (jaxmlr.fit(x, y, ridge=1e-3).status == Status.OK).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8])
+def test_digits_top_half_to_bottom_half(dtype):
+    images = load_digits().data.astype(dtype)
+    x, y = images[:, :32], images[:, 32:]
+    result = jaxmlr.fit(x, y)
+    assert (result.rank == 31).all() and (result.status == Status.RANK_DEFICIENT).all()
+    assert_close(result.coef, lstsq(x, y)[0])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_bad_values_touch_only_their_outputs(shape, dtype):
+    x, y = problem(*SHAPES[shape], dtype=dtype)
+    weights, ridge = np.ones(len(x)), np.ones(3)
+    clean = jaxmlr.fit(x, y, fit_intercept=True, weights=weights, ridge=ridge)
+
+    def spoil(array, index, value):
+        spoilt = array.copy()
+        spoilt[index] = value
+        return spoilt
+
+    for value in (np.nan, np.inf):
+        cases = [
+            ((x, spoil(y, (0, 1), value), weights, ridge), [1]),
+            ((x, y, weights, spoil(ridge, 2, value)), [2]),
+            ((x, y, weights, spoil(ridge, 0, -1)), [0]),
+            ((spoil(x, (0, 1), value), y, weights, ridge), [0, 1, 2]),
+            ((x, y, spoil(weights, 3, value), ridge), [0, 1, 2]),
+            ((x, y, spoil(weights, 3, -1), ridge), [0, 1, 2]),
+        ]
+        for (x_, y_, weights_, ridge_), touched in cases:
+            result = jaxmlr.fit(x_, y_, fit_intercept=True, weights=weights_, ridge=ridge_)
+            bad = np.isin(range(3), touched)
+            np.testing.assert_array_equal(result.status == Status.INVALID_INPUT, bad)
+            for field in ("coef", "intercept", "row_errors", "r2"):
+                assert_close(getattr(result, field), np.where(bad, np.nan, getattr(clean, field).T).T)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_zero_weight_hides_anything(shape, dtype, x64):
+    x, y = problem(*SHAPES[shape], dtype=dtype)
+    weights = np.arange(len(x)) > 2
+    x[:3], y[:3] = ([[np.nan], [np.inf], [np.finfo(dtype).max]],) * 2
+    assert_fits(jaxmlr.fit(x, y, weights=weights, fit_intercept=True), x[3:], y[3:], fit_intercept=True)
+
+
+@pytest.mark.parametrize("d", [0, 9])
+def test_no_rows_give_zeros(d):
+    x, y = problem(d, 3, 2)
+    result = jaxmlr.fit(x, y, fit_intercept=True, weights=np.zeros(d) if d else None)
+    for field in (result.coef, result.intercept, result.row_errors, result.r2, result.rank):
+        assert not np.any(field)
+    assert (result.status == Status.RANK_DEFICIENT).all()
+
+
+def test_single_output_drops_its_axis():
+    x, y = problem(61, 5, 3)
+    row, rows = jaxmlr.fit_row(x, y[:, 1], fit_intercept=True), jaxmlr.fit(x, y, fit_intercept=True)
+    chex.assert_shape([row.intercept, row.row_errors, row.r2, row.rank, row.status, row.total_error], ())
+    assert_close(row.coef, rows.coef[1])
+    assert_close(row.predict(x), rows.predict(x)[:, 1])
+
+
+def test_wide_data_builds_no_square_of_its_inputs():
+    x, y = problem(20, 50, 2)
+    x = np.tile(x, 1200)
+    assert error(jaxmlr.fit(x, y).predict(x), y) < 1e-5
+    assert "60000x60000" not in jax.jit(jax.grad(lambda x: jaxmlr.fit(x, y).coef.sum())).lower(x).as_text()
+
+
+def test_caller_settings_change_nothing():
+    x, y = map(jnp.asarray, problem(61, 5, 3, condition=1e3))
+    loss = jax.grad(lambda x: jaxmlr.infer(x, y, fit_intercept=True, weights=jnp.ones(61, int)).t_values.sum())
+    with jax.default_matmul_precision("bfloat16"), jax.numpy_dtype_promotion("strict"):
+        strict = loss(x)
+    np.testing.assert_array_equal(strict, loss(x))
+    with jax.disable_jit():
+        assert_fits(jaxmlr.fit(x, y), x, y)
+    assert not jax.config.jax_enable_x64
+
+
+def test_prints_a_summary():
+    text = repr(jaxmlr.fit(*problem(61, 5, 3)))
+    assert text.startswith("Fit(coef=float32[3, 5], total_error=") and text.endswith("status: 3 OK)")

@@ -1,0 +1,65 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.test_util import check_grads
+from reference import assert_close, problem
+
+import jaxmlr
+
+
+@given(st.integers(0, 2**31), st.sampled_from([None, (2, 30), (2, 30, 3)]), st.sampled_from([np.float32, np.complex64]))
+def test_errors_match_the_formula(seed, weights_shape, dtype):
+    x, y = problem(30, 4, 3, lead=(2,), dtype=dtype, seed=seed)
+    coef, intercept = x[:, :3], y[:, 0]
+    weights = weights_shape and np.random.default_rng(seed).random(weights_shape, np.float32)
+    each = np.ones((2, 30, 1)) if weights is None else weights.reshape(2, 30, -1)
+    want = (each * np.abs(x @ coef.mT + intercept[:, None] - y) ** 2).sum(1)
+    assert_close(jaxmlr.row_errors(coef, x, y, intercept=intercept, weights=weights), want)
+    assert_close(jaxmlr.e_mlr(coef, x, y, intercept=intercept, weights=weights), want.sum(1))
+    first = jaxmlr.e_lr(coef[:, 0], x, y[..., 0], intercept=intercept[:, 0], weights=each[..., 0])
+    assert_close(first, want[:, 0])
+
+
+def test_differentiable_in_every_argument(x64):
+    x, y = problem(30, 4, 3, dtype=np.float64)
+    check_grads(lambda a, x, y, b, w: jaxmlr.e_mlr(a, x, y, intercept=b, weights=w), (x[:3], x, y, y[0], 1 + y**2), 2)
+
+
+def test_zero_weight_hides_nan_from_values_and_gradients():
+    x, y = problem(30, 4, 3)
+    coef, weights = x[:3].copy(), np.ones((30, 3), np.float32)
+    weights[5], weights[6, 1] = 0, 0
+    loss = jax.value_and_grad(lambda *arrays: jaxmlr.e_mlr(*arrays[:3], weights=arrays[3]), (0, 1, 2, 3))
+    clean = loss(coef, x.copy(), y.copy(), weights)
+    x[5], y[5], y[6, 1] = np.nan, np.inf, np.nan
+    jax.tree.map(assert_close, loss(coef, x, y, weights), clean)
+
+
+def test_bad_values_touch_only_their_outputs():
+    x, y = problem(30, 4, 3)
+    weights = np.ones((30, 3))
+    weights[4, 0], weights[5, :2], x[5, 0] = -1, 0, np.nan
+    np.testing.assert_array_equal(np.isnan(jaxmlr.row_errors(x[:3], x, y, weights=weights)), [True, False, True])
+
+
+def test_full_precision_by_default_and_no_copy_of_x_for_each_row():
+    x, y = problem(30, 4, 3)
+    gradient = jax.grad(lambda a, **options: jaxmlr.e_mlr(a, x, y, weights=jnp.abs(y), **options))
+    with jax.default_matmul_precision("bfloat16"):
+        text = jax.jit(gradient).lower(x[:3]).as_text()
+    assert "HIGHEST" in text and "DEFAULT" not in text
+    assert not any(shape in text for shape in ("3x30x4", "30x4x3", "30x3x4"))
+    assert "HIGHEST" not in jax.jit(lambda a: gradient(a, precision="default")).lower(x[:3]).as_text()
+
+
+def test_shapes_are_checked():
+    x, y = problem(30, 4, 3)
+    with pytest.raises(ValueError, match=r"coef has shape \(4, 3\), but must be \(3, 4\)"):
+        jaxmlr.e_mlr(x[:3].T, x, y)
+    with pytest.raises(ValueError, match=r"intercept has shape \(\)"):
+        jaxmlr.e_mlr(x[:3], x, y, intercept=1.0)
+    with pytest.raises(ValueError, match="row_errors"):
+        jaxmlr.e_lr(x[0], x, y)

@@ -1,0 +1,108 @@
+import jax
+import numpy as np
+import pytest
+from reference import assert_close, assert_fits, exact, lstsq, problem
+from sklearn.model_selection import KFold, LeaveOneOut, ShuffleSplit, TimeSeriesSplit
+
+import jaxmlr
+from jaxmlr import Status
+
+RIDGES = np.array([1e-10, 1e-2, 1.0, 30.0, 1e20])
+
+
+def brute_force(x, y, ridges, pairs, weights=None, fit_intercept=False):
+    weights = np.ones(len(x)) if weights is None else weights
+    errors = np.zeros((len(pairs), len(ridges), y.shape[1]))
+    for (train, test), fold in zip(pairs, errors, strict=True):
+        test = test[weights[test] > 0]
+        for ridge, row in zip(ridges, fold, strict=True):
+            options = {"weights": weights[train], "ridge": ridge, "fit_intercept": fit_intercept}
+            coef, intercept, _ = lstsq(x[train], y[train], rcond=1e-18, **options)
+            row[:] = weights[test] @ (x[test] @ coef.T + intercept - y[test]) ** 2
+    return errors
+
+
+def folds_and_pairs(name, d):
+    labels = np.array(list("aabbbcccccd"))[np.arange(d) % 11]
+    pairs = {
+        "count": KFold(4).split(labels),
+        "labels": [(np.flatnonzero(labels != k), np.flatnonzero(labels == k)) for k in "abcd"],
+        "time series": TimeSeriesSplit(3).split(labels),
+        "shuffled": ShuffleSplit(3, test_size=0.3, random_state=0).split(labels),
+        "bootstrap": [(np.arange(d) // 2, np.arange(d // 2 + 1, d))],
+        "loo": LeaveOneOut().split(labels),
+    }[name]
+    pairs = list(pairs)
+    return {"count": 4, "labels": labels, "loo": "loo"}.get(name, iter(pairs)), pairs
+
+
+@pytest.mark.parametrize("name", ["count", "labels", "time series", "shuffled", "bootstrap", "loo"])
+@pytest.mark.parametrize(("shape", "dtype"), [((45, 6, 3), np.float32), ((22, 40, 3), np.float32), ((22, 14, 3), np.float64)])
+def test_equals_refitting_by_brute_force(name, shape, dtype, x64):
+    x, y = problem(*shape, noise=1, offset=3, dtype=dtype)
+    weights = np.random.default_rng(0).random(len(x)) + 0.5
+    weights[4], x[4], y[4] = 0, np.nan, np.nan
+    folds, pairs = folds_and_pairs(name, len(x))
+    result = jaxmlr.fit_ridge_cv(x, y, RIDGES, folds=folds, fit_intercept=True, weights=weights)
+    want = brute_force(x, y, RIDGES, pairs, weights, True)
+    tolerance = 2e-5 if dtype == np.float32 else 1e-8
+    np.testing.assert_allclose(result.cv_errors, want.sum(0), rtol=tolerance)
+    if name == "loo":
+        assert result.fold_errors is None
+    else:
+        np.testing.assert_allclose(result.fold_errors, want, rtol=5 * tolerance)
+    assert_close(np.log(result.ridge), np.log(RIDGES[want.sum(0).argmin(0)]))
+    assert_fits(result, x, y, fit_intercept=True, weights=weights, ridge=np.asarray(result.ridge, float))
+
+
+@pytest.mark.parametrize("name", ["count", "loo"])
+@pytest.mark.parametrize("shape", [(24, 8, 1), (10, 16, 1)])
+def test_whatever_the_units_with_duplicate_and_rare_columns(shape, name):
+    x, y = problem(*shape, noise=1)
+    x[:, :2] *= 1e8
+    x[:, 2] *= 1e-5
+    x[:, 3], x[:, 5] = x[:, 4], np.arange(len(x)) == 0
+    folds, pairs = folds_and_pairs(name, len(x))
+    want = [sum(((x[test] @ exact(x[train], y[train], ridge=r).T - y[test]) ** 2).sum() for train, test in pairs) for r in RIDGES]
+    np.testing.assert_allclose(jaxmlr.fit_ridge_cv(x, y[:, 0], RIDGES, folds=folds).cv_errors, want, rtol=1e-4)
+
+
+@pytest.mark.parametrize("folds", [3, "loo"])
+def test_blocks_of_rows_and_host_outputs_change_nothing(folds, monkeypatch):
+    x, y = problem(2500, 3, 701, noise=20)
+    ridges = np.geomspace(1, 1e4, 9)
+    whole = jaxmlr.fit_ridge_cv(x, y, ridges, folds=folds, fit_intercept=True, per_output=False)
+    if folds == 3:
+        want = brute_force(x, y[:, -2:], ridges, list(KFold(3).split(x)), fit_intercept=True)
+        assert_close(whole.fold_errors[..., -2:], want)
+    monkeypatch.setattr("jaxmlr._ridge.device_budget", lambda: 8_000_000)
+    blocked = jaxmlr.fit_ridge_cv(x, y, ridges, folds=folds, fit_intercept=True, per_output=False)
+    jax.tree.map(assert_close, blocked, whole)
+    assert_close(whole.ridge, np.full(701, ridges[whole.cv_errors.sum(1).argmin()]))
+
+
+def test_leading_axes_under_jit_and_an_invalid_output():
+    x, y = problem(45, 6, 3, lead=(2,), noise=2)
+    y[1, 0, 0] = np.nan
+    result = jax.jit(lambda x, y: jaxmlr.fit_ridge_cv(x, y, RIDGES, folds=3, per_output=False))(x, y)
+    want = brute_force(x[1], y[1, :, 1:], RIDGES, list(KFold(3).split(x[1]))).sum(0)
+    assert_close(result.cv_errors[1], np.c_[np.full(5, np.nan), want])
+    assert result.status[1].tolist() == [Status.INVALID_INPUT, 0, 0]
+    assert_close(result.ridge[1], np.full(3, RIDGES[want.sum(1).argmin()]))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"folds": 1}, "between 2 and"),
+        ({"folds": "all"}, "loo"),
+        ({"folds": np.zeros(10)}, "only one label"),
+        ({"folds": [0, 1]}, "one for each row"),
+        ({"folds": [([0, 1], [10])]}, "indices or masks"),
+        ({"ridges": []}, "at least one candidate"),
+        ({"weights": np.ones((10, 2))}, "weights for each output"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        jaxmlr.fit_ridge_cv(*problem(10, 3, 2), **{"ridges": RIDGES, **options})
