@@ -76,14 +76,22 @@ def test_float32_forward_and_reverse(name, option):
     tolerance = 2e-3 if name == "ill-conditioned" else 1e-4
     floor = np.finfo(np.float32).eps * np.abs(want[0]).max()  # the other fields follow from a float32 change in coef
     for field, got, expected in zip(FIELDS, forward, want, strict=True):
-        np.testing.assert_allclose(got, expected, atol=tolerance * max(1, np.abs(expected).max()) + floor, err_msg=field)
+        np.testing.assert_allclose(
+            got, expected, atol=tolerance * max(1, np.abs(expected).max()) + floor, err_msg=field
+        )
     terms = np.concatenate([(w * e).ravel() for w, e in zip(weights, want, strict=True)])
     assert sum(map(np.vdot, reverse, direction)) == pytest.approx(terms.sum(), abs=tolerance * np.abs(terms).sum())
 
 
 @pytest.mark.parametrize(
     ("name", "option"),
-    [("plain", "own weights"), ("duplicate", "weights"), ("zero column", "ridges"), ("wide", "weights"), ("wide", "ridge")],
+    [
+        ("plain", "own weights"),
+        ("duplicate", "weights"),
+        ("zero column", "ridges"),
+        ("wide", "weights"),
+        ("wide", "ridge"),
+    ],
 )
 def test_float64_second_order(name, option, x64):
     function, point = setting(name, option, fields)
@@ -152,7 +160,9 @@ def test_any_nesting_of_transformations():
             jax.jit(jax.jacrev(jax.jacrev(loss), 1))(x[0], y[0]),
         )
 
-    jax.tree.map(lambda a, b: assert_close(a, b, 1e-4), nestings(lambda x, y: jaxmlr.fit(x, y).coef), nestings(normal_equations))
+    jax.tree.map(
+        lambda a, b: assert_close(a, b, 1e-4), nestings(lambda x, y: jaxmlr.fit(x, y).coef), nestings(normal_equations)
+    )
     batched = jax.grad(lambda x: jnp.sin(jaxmlr.fit(x, y).coef).sum())(x)
     assert_close(batched, jax.grad(lambda x: jnp.sin(jax.vmap(normal_equations)(x, y)).sum())(x), 1e-4)
 

@@ -56,7 +56,11 @@ def test_what_is_not_identified_is_nan():
     x, y = problem(40, 3, 1, offset=2)
     want = jaxmlr.infer(x, y[:, 0], fit_intercept=True)
     groups = np.eye(2, dtype=np.float32)[np.arange(40) % 2]
-    for extra, unknown, intercept_known in [(x[:, [0, 0]], [0, 3, 4], True), (0 * groups, [3, 4], True), (1 + 0 * groups, [3, 4], False)]:
+    for extra, unknown, intercept_known in [
+        (x[:, [0, 0]], [0, 3, 4], True),
+        (0 * groups, [3, 4], True),
+        (1 + 0 * groups, [3, 4], False),
+    ]:
         result = jaxmlr.infer(np.c_[x, extra], y[:, 0], fit_intercept=True)
         for name in ("stderr", "t_values", "p_values"):
             expected = np.where(np.isin(range(5), unknown), np.nan, np.r_[getattr(want, name), 0, 0])

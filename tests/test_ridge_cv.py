@@ -37,7 +37,9 @@ def folds_and_pairs(name, d):
 
 
 @pytest.mark.parametrize("name", ["count", "labels", "time series", "shuffled", "bootstrap", "loo"])
-@pytest.mark.parametrize(("shape", "dtype"), [((45, 6, 3), np.float32), ((22, 40, 3), np.float32), ((22, 14, 3), np.float64)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((45, 6, 3), np.float32), ((22, 40, 3), np.float32), ((22, 14, 3), np.float64)]
+)
 def test_equals_refitting_by_brute_force(name, shape, dtype, x64):
     x, y = problem(*shape, noise=1, offset=3, dtype=dtype)
     weights = np.random.default_rng(0).random(len(x)) + 0.5
@@ -63,7 +65,10 @@ def test_whatever_the_units_with_duplicate_and_rare_columns(shape, name):
     x[:, 2] *= 1e-5
     x[:, 3], x[:, 5] = x[:, 4], np.arange(len(x)) == 0
     folds, pairs = folds_and_pairs(name, len(x))
-    want = [sum(((x[test] @ exact(x[train], y[train], ridge=r).T - y[test]) ** 2).sum() for train, test in pairs) for r in RIDGES]
+    want = [
+        sum(((x[test] @ exact(x[train], y[train], ridge=r).T - y[test]) ** 2).sum() for train, test in pairs)
+        for r in RIDGES
+    ]
     np.testing.assert_allclose(jaxmlr.fit_ridge_cv(x, y[:, 0], RIDGES, folds=folds).cv_errors, want, rtol=1e-4)
 
 

@@ -82,9 +82,14 @@ def test_eager_calls_on_deficient_weighted_data(axis_type, dtype, x64):
     weights = (np.arange(D) > 1500)[None]
     x[~weights] = np.nan
     shards = sharded(make_mesh(axis_type), "samples", x, y)
-    results = [jaxmlr.fit(*shards, fit_intercept=True, weights=weights), jaxmlr.summarize(*shards, weights=weights).fit(fit_intercept=True)]
+    results = [
+        jaxmlr.fit(*shards, fit_intercept=True, weights=weights),
+        jaxmlr.summarize(*shards, weights=weights).fit(fit_intercept=True),
+    ]
     for result in results:
-        assert_fits(jax.tree.map(lambda leaf: np.asarray(leaf)[0], result), x[0], y[0], fit_intercept=True, weights=weights[0])
+        assert_fits(
+            jax.tree.map(lambda leaf: np.asarray(leaf)[0], result), x[0], y[0], fit_intercept=True, weights=weights[0]
+        )
     arguments = accept_problem(*shards, weights)
     assert 0 < largest_exchange(_fit._fit.lower(arguments, True, layout_of(arguments))) < D // 8
 
@@ -93,7 +98,9 @@ def test_weights_for_each_output_and_inference():
     x, y = problem(D, N, M, lead=(1,), offset=1, noise=30)
     weights = np.random.default_rng(0).random(y.shape) > 0.3
     want = jaxmlr.infer(x, y, fit_intercept=True, weights=weights)
-    got = jaxmlr.infer(*sharded(make_mesh(AxisType.Explicit), "samples and outputs", x, y), fit_intercept=True, weights=weights)
+    got = jaxmlr.infer(
+        *sharded(make_mesh(AxisType.Explicit), "samples and outputs", x, y), fit_intercept=True, weights=weights
+    )
     assert_close(got.p_values, want.p_values, 1e-4)
     assert_close(got.predict(x), want.predict(x))
 
@@ -109,7 +116,9 @@ def test_auto_meshes_under_jit(layout, data):
 def test_inside_shard_map(axis_type, data):
     *arrays, want = data
     mesh = make_mesh(axis_type)
-    got = jax.jit(jax.shard_map(everything, mesh=mesh, in_specs=P("a"), out_specs=P("a")))(*sharded(mesh, "problems", *arrays))
+    got = jax.jit(jax.shard_map(everything, mesh=mesh, in_specs=P("a"), out_specs=P("a")))(
+        *sharded(mesh, "problems", *arrays)
+    )
     jax.tree.map(lambda a, b: assert_close(a, b, 1e-4), got, want)
 
 

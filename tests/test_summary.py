@@ -139,7 +139,9 @@ def test_fit_streams_a_mapped_file(tmp_path, monkeypatch):
     monkeypatch.setattr(_stream, "_MAPPED_BYTES", 1000)
     monkeypatch.setattr(_stream, "_BATCH_BYTES", 10_000)
     lengths = []
-    monkeypatch.setattr(_stream, "summarize", lambda x, y, weights: lengths.append(len(x)) or summarize(x, y, weights=weights))
+    monkeypatch.setattr(
+        _stream, "summarize", lambda x, y, weights: lengths.append(len(x)) or summarize(x, y, weights=weights)
+    )
     options = {"fit_intercept": True, "weights": np.arange(3000) % 3, "ridge": 0.1}
     assert_fits(jaxmlr.fit(np.load(tmp_path / "x.npy", mmap_mode="r"), y, **options), x, y, **options)
     assert len(lengths) > 5
@@ -184,7 +186,11 @@ def test_bad_files_are_named(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="truncated, damaged or not"):
             Summary.load(path)
-    changes = {"version 2": {"version": 2}, "not a jaxmlr": {"format": "other"}, "damaged.*gram_xx": {"gram_xx": np.eye(3)}}
+    changes = {
+        "version 2": {"version": 2},
+        "not a jaxmlr": {"format": "other"},
+        "damaged.*gram_xx": {"gram_xx": np.eye(3)},
+    }
     for message, change in changes.items():
         np.savez(path, **entries | change)
         with pytest.raises(ValueError, match=message):

@@ -1,18 +1,18 @@
 """Cross products in plain XLA: widen one cache-sized block of rows at a time, and multiply."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmlr._blocks import even_size, map_blocks, sum_blocks, take_block
+from jaxmlr._blocks import even_size, map_blocks, sum_blocks
 from jaxmlr._linalg import squares
 from jaxmlr._machine import Machine
 from jaxmlr._products.contract import Rows, Sums
-from jaxmlr._products.rows import live, read_block, weigh
+from jaxmlr._products.rows import is_mask, read_block, root_weigh
 
-_PANEL = 256  # columns of x to a panel of the triangle
 _MANY_OUTPUTS = 1024
 
 
@@ -20,58 +20,59 @@ def blocked_sums(rows: Rows, machine: Machine) -> Sums:
     m = rows.y.shape[1]
     outputs = even_size(m, 512 if machine.platform == "cpu" else 8192) if m > _MANY_OUTPUTS else m
     if outputs == m:
-        sums = _sum_rows(rows, machine, gram=True)
-        return sums._replace(xx=_mirror(sums.xx))
-
-    def some_outputs(start: Any, count: int) -> Rows:
-        y_origin = take_block(rows.y_origin, start, count)
-        return rows._replace(y=take_block(rows.y, start, count, axis=1), y_origin=y_origin)
+        return _products(rows, machine, gram=True)
 
     def output_block(start: Any) -> tuple[Array | None, Array, Array]:
-        sums = _sum_rows(some_outputs(start, outputs), machine, gram=False)
+        sums = _products(rows.outputs(start, outputs), machine, gram=False)
         return sums.y, sums.xy.T, sums.yy
 
-    of_x = _sum_rows(some_outputs(0, 1), machine, gram=True)
+    of_x = _products(rows.outputs(0, 1), machine, gram=True)
     y, yx, yy = map_blocks(output_block, m, outputs)
-    return Sums(of_x.x, y, _mirror(of_x.xx), yx.T, yy)
+    return Sums(of_x.x, y, of_x.xx, yx.T, yy)
 
 
-def block_shape(d: int, width: int, machine: Machine) -> tuple[int, int]:
-    """Rows to a block, and the lanes that split it: a CPU runs a small product on one core only."""
-    if machine.platform != "cpu":
-        return even_size(d, max(1024, machine.block_elements // (width * machine.members))), 1
-    lanes = 1 if width > 192 or machine.members > 1 or d < 8192 else 8
-    return even_size(d, 1024 * lanes, lanes) // lanes * lanes, lanes
-
-
-def _sum_rows(rows: Rows, machine: Machine, gram: bool) -> Any:
-    """The Sums, but with xx as a list of the panels of its upper triangle, or None without `gram`."""
+def sum_over_rows(term: Callable[[Array, Array, Array | None], Any], rows: Rows, machine: Machine) -> Any:
+    """Add up `term(u, v, w)` over blocks of this device's rows."""
     (d, n), m = rows.x.shape, rows.y.shape[1]
-    size, lanes = block_shape(d, n + m, machine)
-    panel = n if n < 192 else min(_PANEL, even_size(n, -(-n // 2), 16)) if n <= 2048 else -(-n // 8)
-
-    def lane(u: Array, v: Array, w: Array | None) -> Any:
-        weighed, u, v = weigh(u, w), live(u, w), live(v, w)
-        left = lax.optimization_barrier(weighed.conj().T)  # a product with a transposed operand is slower
-        panels = [left[at : at + panel] @ u[:, at:] for at in range(0, n, panel)] if gram else None
-        centred = rows.x_origin is not None
-        x_sum, y_sum = (left.sum(1).conj(), weigh(v, w).sum(0)) if centred else (None, None)
-        return Sums(x_sum, y_sum, panels, left @ v, weigh(squares(v), w).sum(0))  # type: ignore[arg-type]
+    if machine.platform != "cpu":
+        size, lanes = even_size(d, max(1024, machine.block_elements // ((n + m) * machine.members))), 1
+    else:
+        # One small product runs on one core, so narrow data is cut into lanes that run side by side.
+        lanes = 1 if n + m > 192 or machine.members > 1 or d < 8192 else 4
+        size = even_size(d, max(1024, min(4096, 2**17 // (n + m))) * lanes, lanes) // lanes * lanes
 
     def block(start: Any, fresh: Array | None) -> Any:
         data = read_block(rows, start, size, fresh, machine)
         if lanes == 1:
-            return lane(*data)
-        return jax.vmap(lane)(*jax.tree.map(lambda a: a.reshape(lanes, -1, *a.shape[1:]), data))
+            return term(*data)
+        return jax.vmap(term)(*jax.tree.map(lambda a: a.reshape(lanes, -1, *a.shape[1:]), data))
 
     sums = sum_blocks(block, d, size)
     return sums if lanes == 1 else jax.tree.map(lambda a: a.sum(0), sums)
 
 
-def _mirror(panels: Any) -> Array:
-    """The Hermitian matrix whose upper triangle lies in these row panels."""
-    if len(panels) == 1:
-        return panels[0]
-    n = panels[0].shape[1]
-    upper = jnp.concatenate([jnp.pad(panel, ((0, 0), (n - panel.shape[1], 0))) for panel in panels])
-    return jnp.where(jnp.tri(n, k=-1, dtype=bool), upper.conj().T, upper)
+def _products(rows: Rows, machine: Machine, gram: bool) -> Sums:
+    """The Sums; xx only if `gram`, and then from the tiles of one triangle."""
+    n = rows.x.shape[1]
+    width = n if n < 192 else even_size(n, max(128 if n <= 512 else 256, n // 8), 16)
+
+    def term(u: Array, v: Array, w: Array | None) -> Any:
+        u, v = root_weigh(u, w), root_weigh(v, w)
+        panels = [u[:, at : at + width] for at in range(0, n, width)]
+        lefts = [panel.conj().T for panel in panels]
+        if machine.platform == "cpu" and machine.members == 1:  # a large product runs faster on a transposed copy
+            lefts = lax.optimization_barrier(lefts)
+        tiles = [[left @ panel for panel in panels[: row + 1]] for row, left in enumerate(lefts)] if gram else None
+        xy, yy = [left @ v for left in lefts], squares(v).sum(0)
+        if rows.x_origin is None:
+            return None, None, tiles, xy, yy
+        x = [(left if is_mask(w) else left * jnp.sqrt(w)).sum(1).conj() for left in lefts]
+        return x, (v if is_mask(w) else v * jnp.sqrt(w)[:, None]).sum(0), tiles, xy, yy
+
+    x, y, tiles, xy, yy = sum_over_rows(term, rows, machine)
+    return Sums(x and jnp.concatenate(x), y, tiles and _mirror(tiles), jnp.concatenate(xy), yy)
+
+
+def _mirror(tiles: list[list[Array]]) -> Array:
+    """The Hermitian matrix with these tiles in its lower triangle."""
+    return jnp.block([[*row, *(below[i].conj().T for below in tiles[i + 1 :])] for i, row in enumerate(tiles)])

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
+from jaxmlr._blocks import take_block
+
 
 class Rows(NamedTuple):
     """The samples of one problem, as the caller stores them.
@@ -33,6 +35,11 @@ class Rows(NamedTuple):
     weights: Any = None
     x_origin: Array | None = None
     y_origin: Array | None = None
+
+    def outputs(self, start: Any, count: int) -> "Rows":
+        """The same rows with only these outputs."""
+        y, y_origin = take_block(self.y, start, count, axis=1), take_block(self.y_origin, start, count)
+        return self._replace(y=y, y_origin=y_origin)
 
 
 class Sums(NamedTuple):

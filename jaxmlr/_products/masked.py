@@ -20,11 +20,11 @@ def masked_sums(rows: Rows, machine: Machine) -> Sums:
     """For real data with weights (d, m): the Sums of each output alone, stacked along a first axis."""
     d, n = rows.x.shape
     first, second = np.triu_indices(n)
-    size = even_size(d, max(256, machine.block_elements // len(first)))
+    size = even_size(d, max(256, 8 * machine.block_elements // len(first)))
 
     def block(start: Any, fresh: Array | None) -> tuple[Array, ...]:
         u, v, w = read_block(rows, start, size, fresh, machine)
-        assert w is not None
+        w = jnp.asarray(w, machine.widest)
         bad_rows = ~jnp.isfinite(u).all(1, keepdims=True)
         u, v = finite(u), jnp.where(w > 0, v, 0)
         features = jnp.concatenate([u.T[first] * u.T[second], u.T, bad_rows.T])

@@ -12,7 +12,7 @@ from jaxmlr._products.blocked import blocked_sums
 from jaxmlr._products.contract import Rows, Sums
 from jaxmlr._products.nvidia import choose_route
 from jaxmlr._products.orthogonal import triangle
-from jaxmlr._products.rows import read, totals, weigh
+from jaxmlr._products.rows import read, root_weigh, totals, weigh
 from jaxmlr._products.scatter import Gram, Root
 
 
@@ -111,8 +111,7 @@ def row_moments(rows: Rows, machine: Machine) -> Moments:
     (u, v, w), (weight, count) = read(rows, machine), totals(rows, machine)
 
     def root(u: Array, v: Array) -> Root:
-        scale = None if w is None else jnp.sqrt(w)
-        return Root(weigh(u, scale), weigh(v, scale), jnp.zeros(v.shape[1], machine.widest))
+        return Root(root_weigh(u, w), root_weigh(v, w), jnp.zeros(v.shape[1], machine.widest))
 
     if rows.x_origin is None:
         return _uncentred(weight, count, root(u, v))

@@ -5,12 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from jaxmlr._blocks import even_size, fold_blocks
 from jaxmlr._machine import Machine
 from jaxmlr._precision import working_dtype
 from jaxmlr._products.contract import Rows
-from jaxmlr._products.rows import read_block, weigh
+from jaxmlr._products.rows import read_block, root_weigh
 from jaxmlr._products.scatter import Root
 
 
@@ -22,11 +23,12 @@ def triangle(rows: Rows, machine: Machine) -> Root:
 
     def absorb(root: Root, start: Any, fresh: Array | None) -> Root:
         u, v, w = read_block(rows, start, size, fresh, machine)
+        # Otherwise XLA hands LAPACK's column order back to all of x, and makes a transposed copy of it.
+        u = with_layout_constraint(u, Layout(major_to_minor=(0, 1)))
         if centred:
             u = jnp.pad(u, ((0, 0), (1, 0)), constant_values=1)
-        scale = None if w is None else jnp.sqrt(w)
         # The new rows go first: Householder's method is stabler when the zeros of an empty root come last.
-        return Root(weigh(u, scale), weigh(v, scale), jnp.zeros_like(root.rest)).plus(root).compact()
+        return Root(root_weigh(u, w), root_weigh(v, w), jnp.zeros_like(root.rest)).plus(root).compact()
 
     k, dtype = n + centred, working_dtype(machine, rows.x.dtype, rows.y.dtype)
     empty = Root(jnp.zeros((k, k), dtype), jnp.zeros((k, m), dtype), jnp.zeros(m, machine.widest))

@@ -15,13 +15,13 @@ from jaxmlr._products.contract import Rows
 
 
 def read(rows: Rows, machine: Machine) -> tuple[Array, Array, Array | None]:
-    """u = x - x_origin, v = y - y_origin and the weights, in the working type."""
+    """u = x - x_origin, v = y - y_origin and the weights, in the working type. A mask stays boolean."""
     dtype = working_dtype(machine, rows.x.dtype, rows.y.dtype)
     u, v = (
         values.astype(dtype) if origin is None else minus(values, (origin,), dtype)
         for values, origin in ((rows.x, rows.x_origin), (rows.y, rows.y_origin))
     )
-    return u, v, None if rows.weights is None else rows.weights.astype(machine.widest)
+    return u, v, rows.weights if is_mask(rows.weights) else rows.weights.astype(machine.widest)
 
 
 def read_block(
@@ -32,8 +32,13 @@ def read_block(
     u, v, w = read(rows._replace(x=x, y=y, weights=weights), machine)
     if fresh is not None:
         fresh = fresh if w is None or w.ndim == 1 else fresh[:, None]
-        w = fresh.astype(machine.widest) if w is None else jnp.where(fresh, w, 0)
+        w = fresh if w is None else jnp.where(fresh, w, jnp.zeros_like(w))
     return u, v, w
+
+
+def is_mask(weights: Any) -> bool:
+    """Whether these weights only select rows, so that nothing needs multiplying."""
+    return weights is None or weights.dtype == bool
 
 
 def live(values: Array, weights: Array | None) -> Array:
@@ -41,9 +46,14 @@ def live(values: Array, weights: Array | None) -> Array:
     return values if weights is None else jnp.where(weights[:, None] > 0, values, 0)
 
 
-def weigh(values: Array, weights: Array | None) -> Array:
+def weigh(values: Array, weights: Any) -> Array:
     """The rows of `live(values)`, each times its weight."""
-    return values if weights is None else live(values, weights) * weights[:, None]
+    return live(values, weights) if is_mask(weights) else live(values, weights) * weights[:, None]
+
+
+def root_weigh(values: Array, weights: Any) -> Array:
+    """The rows whose plain products are the weighted products of `values`."""
+    return weigh(values, weights if is_mask(weights) else jnp.sqrt(weights))
 
 
 def totals(rows: Rows, machine: Machine) -> tuple[Array, Array]:
@@ -55,22 +65,23 @@ def totals(rows: Rows, machine: Machine) -> tuple[Array, Array]:
 
 
 def choose_origin(values: Any, weights: Any, machine: Machine) -> Array:
-    """A value from each column of (d, ·) `values` that lies among the rows that weigh most.
+    """A value from each column of (d, k) `values` that lies among the rows that weigh most.
 
     Shifting by it removes an offset before anything is squared, and turns a constant column into exact
     zeros. It is the median of three rows, which costs no pass over the data and ignores one outlier.
+    The weights are (d, 1|k), or None.
     """
-    d = values.shape[0]
-    heaviest = jnp.ones((), machine.widest)
-    picks: Any = (0, d // 2, d - 1)
-    if weights is not None:
-        w = finite(weights.astype(machine.widest))
-        heaviest = w.max()
-        heavy, index = w >= heaviest / 4, jnp.arange(d, dtype=jnp.uint32)
-        first, last = jnp.where(heavy, index, d - 1).min(), jnp.where(heavy, index, 0).max()
-        picks = (first, jnp.where(heavy & (index >= first + (last - first) // 2), index, last).min(), last)
-    dtype = working_dtype(machine, values.dtype)
-    a, b, c = (take_block(values, pick, 1).astype(dtype)[0] for pick in picks)
+    d, dtype = values.shape[0], working_dtype(machine, values.dtype)
+    if weights is None:
+        heaviest = jnp.ones((), machine.widest)
+        a, b, c = (values[row].astype(dtype) for row in (0, d // 2, d - 1))
+    else:
+        w = weights if is_mask(weights) else finite(weights.astype(machine.widest))
+        heaviest = w.max(0).astype(machine.widest)
+        heavy, index = w if is_mask(w) else w >= heaviest / 4, jnp.arange(d, dtype=jnp.uint32)[:, None]
+        first, last = jnp.where(heavy, index, d - 1).min(0), jnp.where(heavy, index, 0).max(0)
+        middle = jnp.where(heavy & (index >= first + (last - first) // 2), index, last).min(0)
+        a, b, c = values[jnp.stack([first, middle, last]), jnp.arange(values.shape[1])].astype(dtype)
 
     def median(a: Array, b: Array, c: Array) -> Array:
         middle = jnp.where(heaviest > 0, finite(jnp.fmax(jnp.fmin(a, b), jnp.fmin(jnp.fmax(a, b), c))), 0)
@@ -96,11 +107,9 @@ def at_least_one_row(x: Any, y: Any, weights: Any) -> tuple[Any, Any, Any]:
     return jax.tree.map(lambda a: jnp.zeros((*a.shape[:axis], 1, *a.shape[axis + 1 :]), a.dtype), (x, y, weights))
 
 
-def rows_of(x: Any, y: Any, weights: Any, centred: bool, machine: Machine, x_origin: Array | None = None) -> Rows:
-    """The Rows of one problem with weights (d, 1) or None."""
+def rows_of(x: Any, y: Any, weights: Any, centred: bool, machine: Machine, origins: Any = (None, None)) -> Rows:
+    """The Rows of one problem with weights (d, 1) or None. If centred, the `origins` not given are chosen."""
     x, y, weights = at_least_one_row(x, y, weights)
-    weights = None if weights is None else weights[:, 0]
-    if not centred:
-        return Rows(x, y, weights)
-    x_origin = choose_origin(x, weights, machine) if x_origin is None else x_origin
-    return Rows(x, y, weights, x_origin, choose_origin(y, weights, machine))
+    if centred:
+        origins = [choose_origin(a, weights, machine) if o is None else o for a, o in zip((x, y), origins, strict=True)]
+    return Rows(x, y, None if weights is None else weights[:, 0], *origins)

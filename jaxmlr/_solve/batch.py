@@ -15,8 +15,9 @@ from jaxmlr._precision import Precision, is_complex
 from jaxmlr._products.contract import Rows
 from jaxmlr._products.masked import masked_sums
 from jaxmlr._products.moments import gram_moments
-from jaxmlr._products.rows import at_least_one_row, choose_origin, rows_of
+from jaxmlr._products.rows import at_least_one_row, choose_origin, is_mask, rows_of
 from jaxmlr._seal import sealed
+from jaxmlr._solve.many import has_many_outputs, solve_many_outputs
 from jaxmlr._solve.report import origin_terms
 from jaxmlr._solve.single import Solver, is_wide
 from jaxmlr._solve.types import Problem, Settings, Solution
@@ -36,7 +37,9 @@ def solve_problems(machine: Machine, problem: Problem, *, settings: Settings) ->
         own = leaf.shape[:depth] if math.prod(leaf.shape[:depth]) == 1 else lead
         return jnp.broadcast_to(leaf, own + leaf.shape[depth:]).reshape(math.prod(own), *leaf.shape[depth:])
 
-    solution = _solve_flat(*jax.tree.map(flatten, (problem, origin)), math.prod(lead), settings, machine)
+    solution = _solve_flat(
+        jax.tree.map(flatten, problem), jax.tree.map(flatten, origin), math.prod(lead), settings, machine
+    )
     solution = jax.tree.map(lambda leaf: leaf.reshape(lead + leaf.shape[1:]), solution)
     return solution if origin is None else solution._replace(origin=origin_terms(origin, problem.x.dtype, settings))
 
@@ -44,10 +47,11 @@ def solve_problems(machine: Machine, problem: Problem, *, settings: Settings) ->
 def _shared_origin(problem: Problem, settings: Settings, machine: Machine) -> Array:
     """One origin for each x, common to all the problems and outputs that use that x."""
     lead, weights = problem.x.shape[:-2], problem.weights
-    if weights is not None:
-        sharing = tuple(axis for axis, size in enumerate(lead) if size == 1)
-        weights = finite(weights.astype(machine.widest)).max((*sharing, -1), keepdims=True, initial=0)
-        weights = jnp.broadcast_to(weights[..., 0], problem.x.shape[:-1])
+    own_shape = (*problem.x.shape[:-1], 1)
+    if weights is not None and weights.shape != own_shape:
+        counts = weights if is_mask(weights) else weights.astype(machine.widest) > 0
+        sharing = tuple(axis for axis, size in enumerate(own_shape) if size == 1)
+        weights = jnp.broadcast_to(counts.any(sharing, keepdims=True), own_shape)
     everywhere = machine._replace(sample_axes=settings.sample_axes + settings.output_axes)
     return over_problems(lambda x, w: choose_origin(x, w, everywhere), len(lead))(problem.x, weights)
 
@@ -57,8 +61,10 @@ def _solve_flat(problem: Problem, origin: Array | None, count: int, settings: Se
     (d, n), m = problem.x.shape[1:], problem.y.shape[2]
     per_output = problem.weights is not None and problem.weights.shape[2] > 1
     if count == 1 and not per_output:
-        solver = _solver(*jax.tree.map(lambda leaf: leaf[0], (problem, origin)), settings, machine)
-        return jax.tree.map(lambda leaf: leaf[None], solver.solve(solver.measure()))
+        problem, origin = jax.tree.map(lambda leaf: leaf[0], (problem, origin))
+        solver = _solver(problem, origin, settings, machine)
+        solution = solve_many_outputs(solver) if has_many_outputs(solver) else solver.solve(solver.measure())
+        return jax.tree.map(lambda leaf: leaf[None], solution)
 
     size = even_size(count, _members(d * (n + m) + 4 * n * min(n, d) * (m if per_output else 1), machine))
     fast = _fast_per_output if per_output else _fast
@@ -88,8 +94,8 @@ def _vmap_over(function: Any, arrays: tuple[Any, ...], select: Any, size: int) -
     return jax.vmap(function, axes, axis_size=size)(*members)
 
 
-def _solver(problem: Problem, origin: Array | None, settings: Settings, machine: Machine) -> Solver:
-    rows = rows_of(problem.x, problem.y, problem.weights, settings.fit_intercept, machine, origin)
+def _solver(problem: Problem, origin: Any, settings: Settings, machine: Machine, y_origin: Any = None) -> Solver:
+    rows = rows_of(problem.x, problem.y, problem.weights, settings.fit_intercept, machine, (origin, y_origin))
     precision = Precision.of(problem.x.dtype, settings.dtype, machine)
     return Solver.of(rows, problem.ridge, problem.rcond, precision, settings, machine)
 
@@ -114,20 +120,17 @@ def _fast_per_output(
         ridge = jax.tree.map(lambda leaf: leaf if len(leaf) == 1 else take_block(leaf, start, size), problem.ridge)
         part = problem._replace(y=y, weights=weights, ridge=ridge)
         columns, axes = part.single_outputs()
-        sums = None
-        if one_product:
-            y_origins = jax.vmap(lambda y, w: choose_origin(y, w, machine)[0], 1)
-            y_origin = None if origin is None else y_origins(columns.y, part.weights)
-            sums = masked_sums(Rows(part.x, part.y, part.weights, origin, y_origin), machine)
+        y_origin = choose_origin(y, weights, machine) if settings.fit_intercept else None
+        sums = masked_sums(Rows(part.x, y, weights, origin, y_origin), machine) if one_product else None
 
-        def row(problem: Problem, sums: Any) -> tuple[Solution, Array]:
-            solver = _solver(problem, origin, settings, machine.times(size))
+        def row(problem: Problem, y_origin: Array | None, sums: Any) -> tuple[Solution, Array]:
+            solver = _solver(problem, origin, settings, machine.times(size), jax.tree.map(jnp.atleast_1d, y_origin))
             assert solver.rows is not None
             moments = solver.measure() if sums is None else gram_moments(solver.rows, solver.machine, sums)
             solution, trusted = solver.fast(moments)
             return jax.tree.map(lambda leaf: leaf[0], solution), trusted
 
-        return jax.vmap(row, (axes, 0))(columns, sums)
+        return jax.vmap(row, (axes, 0, 0))(columns, y_origin, sums)
 
     return map_blocks(block, m, size)
 

@@ -1,12 +1,15 @@
 """The inverse Cholesky factor, which turns every later solve into a matrix product."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmlr._machine import Machine
 from jaxmlr._products.nvidia import inverse_cholesky_kernel
 
-_LEAF = 192  # above this, matrix products beat the library's factorisation
+# From this size LAPACK starts threads, which spin long after the call and take the cores from XLA.
+_THREADED = 32
+_LARGEST_ELIMINATION = 160
 
 
 def inverse_cholesky(gram: Array, machine: Machine) -> Array:
@@ -14,15 +17,17 @@ def inverse_cholesky(gram: Array, machine: Machine) -> Array:
     n = len(gram)
     if n <= 4 and machine.members > 1:
         return _eliminate(gram)
-    if machine.platform == "cuda" and gram.dtype == jnp.float64:
-        kernel = inverse_cholesky_kernel(n, machine)
-        if kernel is not None:
-            return kernel(gram)
-    if n <= _LEAF or machine.platform != "cpu":
-        lower = lax.linalg.cholesky(gram, symmetrize_input=False)
-        identity = jnp.eye(n, dtype=gram.dtype)
-        return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True).conj().T
-    half = n // 2
+    if machine.platform == "cpu" and n >= _THREADED:
+        return _eliminate(gram) if n <= _LARGEST_ELIMINATION else _by_halves(gram, machine)
+    kernel = inverse_cholesky_kernel(n, machine) if gram.dtype == jnp.float64 else None
+    if kernel is not None:
+        return kernel(gram)
+    lower = lax.linalg.cholesky(gram, symmetrize_input=False)
+    return lax.linalg.triangular_solve(lower, jnp.eye(n, dtype=gram.dtype), left_side=True, lower=True).conj().T
+
+
+def _by_halves(gram: Array, machine: Machine) -> Array:
+    half = len(gram) // 2
     first = inverse_cholesky(gram[:half, :half], machine)
     coupling = gram[half:, :half] @ first
     second = inverse_cholesky(gram[half:, half:] - coupling @ coupling.conj().T, machine)
@@ -30,12 +35,15 @@ def inverse_cholesky(gram: Array, machine: Machine) -> Array:
     return jnp.block([[first, corner], [jnp.zeros_like(coupling), second]])
 
 
+@jax.jit
 def _eliminate(gram: Array) -> Array:
-    """Unrolled elimination, which a large batch of tiny problems runs as a few fused loops."""
+    """Gaussian elimination by columns, in place: finished rows hold F, and the diagonal the pivots."""
     n = len(gram)
-    factor, pivots = jnp.eye(n, dtype=gram.dtype), []
-    for p in range(n):
-        pivots.append(gram[p, p].real)
-        multiples = jnp.where(jnp.arange(n) > p, gram[p] / pivots[p], 0)
-        gram, factor = (matrix - matrix[:, p, None] * multiples for matrix in (gram, factor))
-    return factor * lax.rsqrt(jnp.stack(pivots))
+    index = jnp.arange(n)
+
+    def step(p: Array, matrix: Array) -> Array:
+        multiples = jnp.where(index > p, matrix[p] / matrix[p, p].real, 0)
+        return jnp.where((index == p)[:, None] & (index > p), -multiples, matrix - matrix[:, p, None] * multiples)
+
+    matrix = lax.fori_loop(0, n - 1, step, gram, unroll=n <= 4)
+    return (jnp.triu(matrix, 1) + jnp.eye(n, dtype=gram.dtype)) * lax.rsqrt(matrix.diagonal().real)
