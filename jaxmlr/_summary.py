@@ -59,7 +59,7 @@ class Summary:
     @property
     def count(self) -> Any:
         """How many rows of positive weight it holds. Read it outside `jit`."""
-        return to_host(self._moments.count).astype(np.int64)[()]
+        return to_host(self._moments.row_count).astype(np.int64)[()]
 
     def __add__(self, other: "Summary") -> "Summary":
         return _add(self, other) if isinstance(other, Summary) else NotImplemented

@@ -83,7 +83,7 @@ def survey(machine: Machine, problem: Problem, *, settings: Settings) -> Landsca
     solver = Solver.of(rows, problem.ridge, None, precision, settings, machine)
     if min(d, n) > LARGEST_SQUARE:
         moments, basis = row_moments(rows, machine), None
-        rank = jnp.minimum((shifted_norms(moments) > 0).sum(), moments.count - settings.fit_intercept)
+        rank = jnp.minimum((shifted_norms(moments) > 0).sum(), moments.row_count - settings.fit_intercept)
         rank = jnp.where(solver.ridges > 0, n, rank)
     else:
         if is_wide(d, n, settings.fit_intercept) or precision.gram_suffices:
@@ -91,7 +91,7 @@ def survey(machine: Machine, problem: Problem, *, settings: Settings) -> Landsca
         else:
             moments, solver = triangle_moments(rows, machine), solver.without_rows()
         factored = solver.factor(moments, solver.ridges.min(), spectral=False)
-        basis, rank = factored.basis, factored.rank_under(solver.ridge, moments.count)
+        basis, rank = factored.basis, factored.rank_under(solver.ridge, moments.row_count)
     valid = moments.valid_outputs() & solver.valid_options
     return stow(Landscape(moments, solver.ridges, valid, rank.astype(jnp.int32), basis))
 

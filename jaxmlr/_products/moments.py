@@ -21,7 +21,7 @@ class Moments(NamedTuple):
 
     Attributes:
         weight: the total weight; NaN if a weight was invalid.
-        count: the number of rows of positive weight.
+        row_count: the number of rows of positive weight.
         x_origin: (n,) a point near the data. Means are kept apart from it, so an offset costs no digits.
         y_origin: (m,) likewise.
         x_mean: (n,) the mean of x - x_origin.
@@ -30,7 +30,7 @@ class Moments(NamedTuple):
     """
 
     weight: Array
-    count: Array
+    row_count: Array
     x_origin: Array
     y_origin: Array
     x_mean: Array
@@ -57,12 +57,12 @@ class Moments(NamedTuple):
         x_origin, x_mean, x_gap = combine(self.x_origin, self.x_mean, other.x_origin, other.x_mean)
         y_origin, y_mean, y_gap = combine(self.y_origin, self.y_mean, other.y_origin, other.y_mean)
         scatter = self.scatter.plus(other.scatter).with_row(x_gap, y_gap).compact()
-        return Moments(weight, self.count + other.count, x_origin, y_origin, x_mean, y_mean, scatter)
+        return Moments(weight, self.row_count + other.row_count, x_origin, y_origin, x_mean, y_mean, scatter)
 
     def uncentred(self) -> "Moments":
         x, y = self.x_origin + self.x_mean, self.y_origin + self.y_mean
         scatter = self.scatter.with_row(jnp.sqrt(self.weight) * x, jnp.sqrt(self.weight) * y)
-        return Moments(self.weight, self.count, *map(jnp.zeros_like, (x, y, x, y)), scatter)
+        return Moments(self.weight, self.row_count, *map(jnp.zeros_like, (x, y, x, y)), scatter)
 
     def errors(self, coef: Array, intercept: Array) -> Array:
         """Σ w |coef·x + intercept - y|² for each output."""

@@ -13,9 +13,10 @@ from jaxmlr._machine import Machine
 from jaxmlr._precision import Precision
 from jaxmlr._products.contract import Rows
 from jaxmlr._products.moments import Moments
-from jaxmlr._products.rows import read, rows_of, weigh
+from jaxmlr._products.rows import read, root_weigh, rows_of
 from jaxmlr._ridge.folds import PADDING, Folds
 from jaxmlr._seal import sealed
+from jaxmlr._solve.many import add_outputs, factor_inputs, has_many_outputs
 from jaxmlr._solve.single import Solver, is_wide
 from jaxmlr._solve.types import Factored, Problem, Settings
 
@@ -30,10 +31,21 @@ def fold_errors(machine: Machine, problem: Problem, ridges: Any, folds: Folds, *
     """(folds, ridges, m)."""
     precision = Precision.of(problem.x.dtype, settings.dtype, machine).without_refinement()
 
-    def one_fold(fold: Folds) -> Array:
-        solver = _solver(_training_set(problem, fold.train, settings, machine), ridges, precision, settings, machine)
-        moments = solver.measure()
-        factored = solver.factor(moments, solver.ridges.min(), spectral=True)
+    (count, length), n, m = folds.train.shape, problem.x.shape[1], problem.y.shape[1]
+    many_outputs = has_many_outputs(length, n, m, machine) and count * n * min(length, n) <= 1 << 26
+    # Tall data is weighted in place, so that it is not copied.
+    select = _gather if many_outputs or is_wide(length, n, settings.fit_intercept) else _weigh_in_place
+
+    def solver_for(train: Array) -> Solver:
+        return _solver(select(problem, train, machine), ridges, precision, settings, machine)
+
+    def one_fold(fold: Folds, factored: Factored | None) -> Array:
+        solver = solver_for(fold.train)
+        if factored is None:
+            moments = solver.measure()
+            factored = solver.factor(moments, solver.ridges.min(), spectral=True)
+        else:
+            moments, factored = add_outputs(solver, factored)
         gains = factored.gains(solver.ridges)
 
         def residuals(design: Array, _: Array) -> Callable[[Array, Array], Array]:
@@ -41,7 +53,9 @@ def fold_errors(machine: Machine, problem: Problem, ridges: Any, folds: Folds, *
 
         return _score(problem, fold.test, solver, moments, factored, residuals)
 
-    return lax.map(one_fold, folds)
+    # All the decompositions come first, because LAPACK's threads slow down whatever follows one.
+    factors = lax.map(lambda train: factor_inputs(solver_for(train)), folds.train) if many_outputs else None
+    return lax.map(lambda fold: one_fold(*fold), (folds, factors))
 
 
 @sealed(_NO_DERIVATIVE)
@@ -86,16 +100,13 @@ def _solver(problem: Problem, ridges: Any, precision: Precision, settings: Setti
 def _gather(problem: Problem, indices: Array, machine: Machine) -> Problem:
     """These rows; PADDING gives a row of weight zero."""
     x, y, weights = jax.tree.map(lambda leaf: leaf[jnp.maximum(indices, 0)], problem[:3])
-    weights = 1 if weights is None else weights.astype(machine.widest)
-    return Problem(x, y, jnp.where(indices[:, None] == PADDING, 0, weights).astype(machine.widest))
+    counts = indices[:, None] != PADDING
+    return Problem(x, y, counts if weights is None else jnp.where(counts, weights.astype(machine.widest), 0))
 
 
-def _training_set(problem: Problem, indices: Array, settings: Settings, machine: Machine) -> Problem:
-    d, n = problem.x.shape
-    if is_wide(len(indices), n, settings.fit_intercept):
-        return _gather(problem, indices, machine)
-    # Tall data is weighted in place, and not copied.
-    counts = jnp.zeros((d, 1), machine.widest).at[indices, 0].add(indices != PADDING)
+def _weigh_in_place(problem: Problem, indices: Array, machine: Machine) -> Problem:
+    """All the rows, each weighted by how often it is among `indices`."""
+    counts = jnp.zeros((problem.x.shape[0], 1), machine.widest).at[indices, 0].add(indices != PADDING)
     weights = 1 if problem.weights is None else problem.weights.astype(machine.widest)
     return problem._replace(weights=jnp.where(counts > 0, counts * weights, 0))
 
@@ -126,8 +137,8 @@ def _score(
         x, y, weights = _gather(problem, chosen if fresh is None else jnp.where(fresh, chosen, PADDING), machine)[:3]
         u, v, w = read(Rows(x, y, weights[:, 0], moments.x_origin, moments.y_origin), machine)
         assert w is not None
-        of_outputs = residuals(weigh(u - moments.x_mean, jnp.sqrt(w)) @ factored.factor, w)
-        v = weigh(v - moments.y_mean, jnp.sqrt(w)) + jnp.where(w >= 0, 0, jnp.nan)[:, None]
+        of_outputs = residuals(root_weigh(u - moments.x_mean, w) @ factored.factor, w)
+        v = root_weigh(v - moments.y_mean, w) + jnp.where(w >= 0, 0, jnp.nan)[:, None]
 
         def output_block(first: Any) -> Array:
             misses = of_outputs(take_block(v, first, outputs, axis=1), take_block(factored.targets, first, outputs))

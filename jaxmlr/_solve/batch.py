@@ -17,7 +17,7 @@ from jaxmlr._products.masked import masked_sums
 from jaxmlr._products.moments import gram_moments
 from jaxmlr._products.rows import at_least_one_row, choose_origin, is_mask, rows_of
 from jaxmlr._seal import sealed
-from jaxmlr._solve.many import has_many_outputs, solve_many_outputs
+from jaxmlr._solve.many import can_project, solve_many_outputs
 from jaxmlr._solve.report import origin_terms
 from jaxmlr._solve.single import Solver, is_wide
 from jaxmlr._solve.types import Problem, Settings, Solution
@@ -63,7 +63,7 @@ def _solve_flat(problem: Problem, origin: Array | None, count: int, settings: Se
     if count == 1 and not per_output:
         problem, origin = jax.tree.map(lambda leaf: leaf[0], (problem, origin))
         solver = _solver(problem, origin, settings, machine)
-        solution = solve_many_outputs(solver) if has_many_outputs(solver) else solver.solve(solver.measure())
+        solution = solve_many_outputs(solver) if can_project(solver) else solver.solve(solver.measure())
         return jax.tree.map(lambda leaf: leaf[None], solution)
 
     size = even_size(count, _members(d * (n + m) + 4 * n * min(n, d) * (m if per_output else 1), machine))

@@ -72,7 +72,9 @@ class _Data(NamedTuple):
         x_shift, y_shift = (), ()
         if solution.origin is not None:
             x_shift, y_shift = tuple(solution.origin[0]), (lax.stop_gradient(finite(solution.level)),)  # type: ignore[assignment]
-        u, v = finite(minus(problem.x, x_shift, dtype)), finite(minus(problem.y, y_shift, dtype))
+        u, v = minus(problem.x, x_shift, dtype), finite(minus(problem.y, y_shift, dtype))
+        # By value and not by weight, so that outputs with their own weights share one copy of x.
+        u = u if problem.weights is None else finite(u)
         weights = None if problem.weights is None else finite(problem.weights.astype(real))
         ridge = jnp.zeros(1, real) if problem.ridge is None else finite(problem.ridge.astype(real))
         return cls(u, v, None if weights is None else jnp.where(weights > 0, weights, 0), ridge[:, None], settings)

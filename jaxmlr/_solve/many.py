@@ -5,7 +5,7 @@ the work, needs neither widening nor a refining pass, and each block of it is fi
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,75 +13,127 @@ from jax import Array, lax
 from jaxmlr._bits import minus
 from jaxmlr._blocks import even_size, map_blocks, take_block
 from jaxmlr._linalg import finite, nonzero, squares
+from jaxmlr._machine import Machine
 from jaxmlr._precision import is_single
-from jaxmlr._products.moments import row_moments
+from jaxmlr._products.contract import Rows
+from jaxmlr._products.moments import Moments, row_moments
 from jaxmlr._products.rows import is_mask, root_weigh
 from jaxmlr._solve.report import report, with_extras
 from jaxmlr._solve.single import Solver, is_wide
-from jaxmlr._solve.types import Solution
+from jaxmlr._solve.types import Factored, Solution
 
 _LEAST_UNEXPLAINED = 0.02  # below this share of |y|², the error is too small to find by subtraction
 
 
-def has_many_outputs(solver: Solver) -> bool:
-    assert solver.rows is not None
-    (d, n), m, machine = solver.rows.x.shape, solver.rows.y.shape[1], solver.machine
+def has_many_outputs(d: int, n: int, m: int, machine: Machine) -> bool:
     is_local_cpu = machine.platform == "cpu" and not machine.sample_axes
-    # The orthonormal columns are a copy of x, and the correction below holds for one ridge only.
-    is_possible = d <= 1 << 14 and d * n <= 1 << 23 and not (solver.precision.refines and len(solver.ridges) > 1)
-    return is_local_cpu and is_possible and m >= max(512, 4 * n) and not is_wide(d, n, solver.settings.fit_intercept)
+    fits_in_scratch = d <= 1 << 14 and d * n <= 1 << 23  # the orthonormal columns are a copy of x
+    return is_local_cpu and fits_in_scratch and m >= max(512, 2 * min(d, n))
+
+
+def can_project(solver: Solver) -> bool:
+    """Whether `solve_many_outputs` pays, and is as accurate as the other solves."""
+    assert solver.rows is not None
+    (d, n), m = solver.rows.x.shape, solver.rows.y.shape[1]
+    # Columns can be refined only for a ridge that is part of their factor.
+    ridge_in_factor = len(solver.ridges) == 1 and not is_wide(d, n, solver.settings.fit_intercept)
+    is_accurate = not solver.precision.refines or solver.ridge is None or ridge_in_factor
+    return has_many_outputs(d, n, m, solver.machine) and is_accurate
 
 
 def solve_many_outputs(solver: Solver) -> Solution:
-    rows, machine, settings, ridges = solver.rows, solver.machine, solver.settings, solver.ridges
-    assert rows is not None
-    d, m = rows.y.shape
-    no_y = rows._replace(
-        y=jnp.zeros((d, 1), rows.y.dtype), y_origin=rows.y_origin if rows.y_origin is None else jnp.zeros(1)
-    )
-    of_x, moments = dataclasses.replace(solver, rows=no_y), row_moments(no_y, machine)
-    factored = of_x.factor(of_x.measure(), ridges.min(), spectral=len(ridges) > 1)
-    columns = reader = finite(moments.scatter.x) @ factored.factor
-    if solver.precision.refines:  # one Newton step towards columns that are exactly orthonormal
-        scaled = jnp.sqrt(ridges[0]) * factored.factor
-        reader = 2 * columns - columns @ (columns.conj().T @ columns + scaled.conj().T @ scaled)
+    factored, ridges = factor_inputs(solver), solver.ridges
+    projector = Projector.of(solver, factored)
+    dtype = projector.columns.dtype
+    factor = factored.factor.astype(dtype)
 
-    stays_single = solver.precision.gram_suffices and is_single(rows.y.dtype) and is_mask(rows.weights)
-    dtype = settings.dtype if stays_single else columns.dtype
-    columns, reader = columns.astype(dtype), reader.conj().T.astype(dtype)
-    weights = rows.weights if is_mask(rows.weights) else rows.weights.astype(machine.widest)
-    ones = root_weigh(jnp.ones((d, 1), dtype), weights)
-    size = even_size(m, max(128, 2 * machine.block_elements // d), 16)
-
-    def block(start: Any) -> tuple[Solution, Array]:
-        part = rows.outputs(start, size)
+    def finish(start: Any, moments: Moments, v: Array, targets: Array) -> tuple[Solution, Array]:
+        size = targets.shape[1]
         ridge = ridges if len(ridges) == 1 else take_block(ridges, start, size)
-        v = root_weigh(minus(part.y, () if part.y_origin is None else (part.y_origin,), dtype), weights)
-        origin = mean = jnp.zeros(size, factored.factor.dtype)
-        if part.y_origin is not None:
-            origin, mean = part.y_origin, _column_sums(ones * v) / nonzero(moments.weight)
-            v = v - ones * mean.astype(dtype)
-        targets = reader @ v
-        fitted = factored.gains(ridge).T * targets
-        coef = (factored.factor @ fitted).T
-        total = _column_sums(v, squared=True)
-        errors = total - (fitted.conj() * targets).real.sum(0) - squares(jnp.sqrt(ridge)[:, None] * coef).sum(1)
-        errors = lax.cond(
-            (errors < _LEAST_UNEXPLAINED * total).any(),
-            lambda: _column_sums(v - columns @ fitted.astype(dtype), squared=True),
-            lambda: errors,
-        )
+        fitted = (factored.gains(ridge).T * targets).astype(dtype)
+        coef, total = fitted.T @ factor.T, moments.scatter.y_squares()
+        penalty = 0 if solver.ridge is None else _sum_squares(jnp.sqrt(ridge) * coef.T)
+        errors = total - _sum_squares(jnp.sqrt(factored.gains(ridge)).T * targets) - penalty
+        is_lost = (errors < _LEAST_UNEXPLAINED * total).any()
+        errors = lax.cond(is_lost, lambda: _sum_squares(v - projector.columns @ fitted), lambda: errors)
         valid = moments.valid_outputs() & jnp.isfinite(targets).all(0)
-        valid &= take_block(jnp.broadcast_to(solver.valid_options, m), start, size)
-        scatter = moments.scatter._replace(rest=total)
-        own = moments._replace(y_origin=origin, y_mean=mean, scatter=scatter)
-        rank = factored.rank_under(None if solver.ridge is None else ridge, moments.count)
-        return report(own, coef, errors, rank, valid, settings), coef
+        valid &= take_block(jnp.broadcast_to(solver.valid_options, projector.rows.y.shape[1]), start, size)
+        rank = factored.rank_under(None if solver.ridge is None else ridge, moments.row_count)
+        return report(moments, coef, errors, rank, valid, solver.settings), coef
 
-    solution, coef = map_blocks(block, m, size)
-    return with_extras(solution, moments, factored, coef, solver.ridge, settings)
+    solution, coef = projector.map_outputs(finish)
+    return with_extras(solution, projector.moments, factored, coef, solver.ridge, solver.settings)
 
 
-def _column_sums(values: Array, squared: bool = False) -> Array:
-    wide = values.astype(jnp.promote_types(values.dtype, jnp.float64))
-    return (squares(wide) if squared else wide).sum(0)
+def factor_inputs(solver: Solver) -> Factored:
+    """The factorisation of x alone, for the solver's ridges."""
+    of_x, ridges = dataclasses.replace(solver, rows=_without_outputs(solver)), solver.ridges
+    return of_x.factor(of_x.measure(), ridges.min(), spectral=len(ridges) > 1)
+
+
+def add_outputs(solver: Solver, factored: Factored) -> tuple[Moments, Factored]:
+    """The means of all the outputs, and `factor_inputs(solver)` with their targets."""
+    projector = Projector.of(solver, factored)
+    y_origin, y_mean, targets = projector.map_outputs(lambda _, own, v, z: (own.y_origin, own.y_mean, z.T))
+    return projector.moments._replace(y_origin=y_origin, y_mean=y_mean), factored._replace(targets=targets)
+
+
+def _without_outputs(solver: Solver) -> Rows:
+    rows = solver.rows
+    assert rows is not None
+    origin = None if rows.y_origin is None else jnp.zeros(1)
+    return rows._replace(y=jnp.zeros((rows.x.shape[0], 1), rows.y.dtype), y_origin=origin)
+
+
+class Projector(NamedTuple):
+    """What is computed from x alone.
+
+    Attributes:
+        moments: of x beside one output of zeros; the scatter is the centred rows.
+        columns: (d, k) those rows times the factor, in the type in which y is projected.
+        reader: (k, d) the map from y to its targets.
+    """
+
+    rows: Rows
+    machine: Machine
+    moments: Moments
+    columns: Array
+    reader: Array
+
+    @classmethod
+    def of(cls, solver: Solver, factored: Factored) -> "Projector":
+        rows, moments = solver.rows, row_moments(_without_outputs(solver), solver.machine)
+        assert rows is not None
+        columns = reader = finite(moments.scatter.x) @ factored.factor
+        if solver.precision.refines:  # one Newton step towards columns that are exactly orthonormal
+            scaled = jnp.sqrt(solver.ridges[0]) * factored.factor
+            reader = 2 * columns - columns @ (columns.conj().T @ columns + scaled.conj().T @ scaled)
+        stays_single = solver.precision.gram_suffices and is_single(rows.y.dtype) and is_mask(rows.weights)
+        dtype = solver.settings.dtype if stays_single else columns.dtype
+        return cls(rows, solver.machine, moments, columns.astype(dtype), reader.conj().T.astype(dtype))
+
+    def map_outputs(self, finish: Any) -> Any:
+        """Join `finish(start, moments, centred y (d, ·), targets (k, ·))` over blocks of outputs."""
+        rows, dtype = self.rows, self.columns.dtype
+        d, m = rows.y.shape
+        weights = rows.weights if is_mask(rows.weights) else rows.weights.astype(self.machine.widest)
+        ones = root_weigh(jnp.ones((d, 1), dtype), weights)
+        size = even_size(m, max(128, 2 * self.machine.block_elements // max(rows.x.shape)), 16)
+
+        def block(start: Any) -> Any:
+            part = rows.outputs(start, size)
+            origin = mean = jnp.zeros(size, self.moments.x_mean.dtype)
+            v = root_weigh(minus(part.y, () if part.y_origin is None else (part.y_origin,), dtype), weights)
+            if part.y_origin is not None:
+                origin, mean = part.y_origin, (ones * v).astype(mean.dtype).sum(0) / nonzero(self.moments.weight)
+                v = v - ones * mean.astype(dtype)
+            scatter = self.moments.scatter._replace(rest=_sum_squares(v))
+            own = self.moments._replace(y_origin=origin, y_mean=mean, scatter=scatter)
+            return finish(start, own, v, self.reader @ v)
+
+        return map_blocks(block, m, size)
+
+
+def _sum_squares(values: Array) -> Array:
+    """Down each column, in float64, where the squares of single precision cannot overflow."""
+    return squares(values.astype(jnp.promote_types(values.dtype, jnp.float64))).sum(0)

@@ -16,7 +16,7 @@ def report(moments: Moments, coef: Array, errors: Array, rank: Array, valid: Arr
     level = moments.y_mean - coef @ moments.x_mean
     intercept = (moments.y_origin - coef @ moments.x_origin) + level
     errors, total = jnp.maximum(errors, 0), moments.scatter.y_squares()
-    r2 = jnp.where(moments.count > 0, 1 - errors / nonzero(total), 0)
+    r2 = jnp.where(moments.row_count > 0, 1 - errors / nonzero(total), 0)
     rank = jnp.where(valid, rank, 0)
     status = jnp.where(valid, jnp.where(rank < n, Status.RANK_DEFICIENT, Status.OK), Status.INVALID_INPUT)
 
@@ -57,7 +57,7 @@ def _inverse(moments: Moments, factored: Factored, ridge: Array, settings: Setti
     scale = nonzero(finite(jnp.abs(factored.factor).max()))
     # When the rows are independent, no perturbation can raise the rank, and the solution stays in the
     # range for any ridge. Following that constraint is far more accurate than dividing by a small ridge.
-    independent_rows = factored.rank >= moments.count - settings.fit_intercept
+    independent_rows = factored.rank >= moments.row_count - settings.fit_intercept
     free = (ridge > factored.lost) & ~independent_rows
     follows = ~free & (factored.rank < len(factored.factor))
     bare_gains = jnp.where(follows[:, None], 1 / factored.share, 0)
@@ -77,6 +77,6 @@ def _spread(moments: Moments, factored: Factored, settings: Settings) -> Spread:
     intercept_identified = (jnp.abs(mean - factored.project(mean)) <= tolerance).all()
     identified = jnp.append(factored.identified, intercept_identified & settings.fit_intercept)
 
-    dof = jnp.maximum(moments.count - factored.rank - settings.fit_intercept, 0)
+    dof = jnp.maximum(moments.row_count - factored.rank - settings.fit_intercept, 0)
     deviations = nonzero(finite(_narrow(deviations, settings)))
     return Spread(deviations[None], identified[None], _narrow(dof, settings)[None])

@@ -107,7 +107,9 @@ class Solver:
 
     def _report(self, moments: Moments, factored: Factored, coef: Array, errors: Array) -> Solution:
         valid = moments.valid_outputs() & self.valid_options
-        solution = report(moments, coef, errors, factored.rank_under(self.ridge, moments.count), valid, self.settings)
+        solution = report(
+            moments, coef, errors, factored.rank_under(self.ridge, moments.row_count), valid, self.settings
+        )
         return with_extras(solution, moments, factored, coef, self.ridge, self.settings)
 
     def _factor_carefully(self, moments: Moments) -> tuple[Moments, Factored]:
