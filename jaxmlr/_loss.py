@@ -10,13 +10,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxmlr._arrays import accept, accept_problem, check_shape, checked
-from jaxmlr._batching import over_problems
 from jaxmlr._bits import Packed
+from jaxmlr._blocks import even_size, map_blocks, take_block
 from jaxmlr._linalg import finite, squares
 from jaxmlr._machine import Machine
 from jaxmlr._precision import real_dtype, result_dtype, working_dtype
 from jaxmlr._seal import own_numerics, sealed
 from jaxmlr._solve.types import Problem
+from jaxmlr._transforms import has_moved, over_problems
 
 Precision = lax.PrecisionLike
 
@@ -96,21 +97,41 @@ def _errors(coef: Any, intercept: Any, problem: Problem, precision: Precision, n
 
 
 def _row_error(a: Any, intercept: Any, x: Any, y: Any, weights: Any, precision: Precision) -> Array:
-    given = (a, intercept, x, y)
-    dtype = result_dtype(*(values.dtype for values in given if values is not None))
-    a, intercept, x, y = (None if values is None else values.astype(dtype) for values in given)
-    if weights is not None:
-        # x is cleaned by value and not by weight, so that all rows of A share one copy of it.
-        x, y = finite(x), y + jnp.where(jnp.isfinite(x).all(1), 0, jnp.nan)
-    residual = jnp.matmul(x, a, precision=precision) - y
-    residual = residual if intercept is None else residual + intercept
-    if any(_loses_digits(values, dtype) for values in given[2:]):
-        exact = _exact_residual(*lax.stop_gradient(given), dtype=dtype)
-        residual = exact + (residual - lax.stop_gradient(residual))
+    dtype = result_dtype(*(values.dtype for values in (a, intercept, x, y) if values is not None))
+    a, intercept = (None if values is None else values.astype(dtype) for values in (a, intercept))
+    residual = _residual(a, intercept, x, y, precision, weights is not None)
     if weights is None:
         return squares(residual).sum()
     weights = weights.astype(real_dtype(dtype))
     return (jnp.where(weights >= 0, weights, jnp.nan) * squares(jnp.where(weights == 0, 0, residual))).sum()
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4, 5))
+def _residual(a: Array, intercept: Array | None, x: Any, y: Any, precision: Precision, hides_rows: bool) -> Array:
+    """⟨a, x_i⟩ + b - y_i for each sample."""
+    if _loses_digits(x, a.dtype) or _loses_digits(y, a.dtype):
+        return _wide_residual(a, intercept, x, y)
+    return _plain_residual(a, intercept, x, y, precision, a.dtype)
+
+
+@functools.partial(_residual.defjvp, symbolic_zeros=True)
+@own_numerics()
+def _residual_jvp(precision: Precision, hides_rows: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The product rule, except that NaN in a row of weight zero must not reach the gradient."""
+    (a, _, x, _), (da, d_intercept, dx, dy) = primals, (t if has_moved(t) else None for t in tangents)
+    residual = _residual(*primals, precision, hides_rows)
+    change = jnp.zeros_like(residual) if d_intercept is None else jnp.broadcast_to(d_intercept, residual.shape)
+    if da is not None:
+        x = x.astype(a.dtype)
+        change += jnp.matmul(finite(x) if hides_rows else x, da, precision=precision)
+    if dx is not None:
+        change += jnp.matmul(dx.astype(a.dtype), a, precision=precision)
+    return residual, change if dy is None else change - dy.astype(a.dtype)
+
+
+def _plain_residual(a: Array, intercept: Array | None, x: Any, y: Any, precision: Precision, dtype: Any) -> Array:
+    fitted = jnp.matmul(x.astype(dtype), a.astype(dtype), precision=precision)
+    return (fitted if intercept is None else fitted + intercept) - y.astype(dtype)
 
 
 def _loses_digits(values: Any, dtype: Any) -> bool:
@@ -119,8 +140,14 @@ def _loses_digits(values: Any, dtype: Any) -> bool:
     return isinstance(values, Packed) or (is_wide_integer and real_dtype(dtype) == jnp.float32)
 
 
-@sealed("the exact residual only corrects a value")
-def _exact_residual(machine: Machine, a: Any, intercept: Any, x: Any, y: Any, *, dtype: Any) -> Array:
-    wide = working_dtype(machine, dtype)
-    fitted = x.astype(wide) @ a.astype(wide) + (0 if intercept is None else intercept.astype(wide))
-    return (fitted - y.astype(wide)).astype(dtype)
+@sealed("the residual has its own rule")
+def _wide_residual(machine: Machine, a: Array, intercept: Array | None, x: Any, y: Any) -> Array:
+    (d, n), dtype = x.shape, working_dtype(machine, a.dtype)
+    size = even_size(d, max(1024, machine.block_elements // (n + machine.members)))
+
+    def block(start: Any) -> Array:
+        return _plain_residual(
+            a, intercept, take_block(x, start, size), take_block(y, start, size), None, dtype
+        ).astype(a.dtype)
+
+    return map_blocks(block, d, size)

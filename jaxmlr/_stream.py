@@ -34,7 +34,7 @@ def summarize_stream(batches: Iterable[Sequence[Any]], *, progress: bool | None 
     for batch in _with_progress(batches, progress):
         x, y, weights = _arrays_of(batch)
         usual_length = usual_length or x.shape[-2]
-        x, y, weights = _staged(x, y, weights, usual_length)
+        x, y, weights = staged(x, y, weights, usual_length)
         if len(totals) == _IN_FLIGHT:
             jax.block_until_ready(totals[0])
         part = summarize(x, y, weights=weights)
@@ -89,7 +89,7 @@ def _arrays_of(batch: Any) -> tuple[Any, Any, Any]:
     return x, y, weights
 
 
-def _staged(x: Any, y: Any, weights: Any, usual_length: int) -> tuple[Any, ...]:
+def staged(x: Any, y: Any, weights: Any, usual_length: int) -> tuple[Any, ...]:
     """The batch in buffers of our own, padded with rows of weight zero to one of a few lengths."""
     d = x.shape[-2]
     is_sharded = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and len(x.devices()) > 1

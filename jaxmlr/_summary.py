@@ -22,7 +22,6 @@ from jaxmlr._arrays import (
     require_real,
     require_shared_weights,
 )
-from jaxmlr._batching import over_problems
 from jaxmlr._bits import to_host
 from jaxmlr._inference import Inference, inference_of
 from jaxmlr._machine import Machine
@@ -38,6 +37,7 @@ from jaxmlr._solve.report import origin_terms
 from jaxmlr._solve.single import Solver
 from jaxmlr._solve.types import Problem, Settings, Solution
 from jaxmlr._storage import Kind
+from jaxmlr._transforms import over_problems
 
 _NO_DERIVATIVE = (
     "summarize and Summary.fit are not differentiable. Use jaxmlr.fit for derivatives in the data or the "

@@ -167,6 +167,12 @@ def test_any_nesting_of_transformations():
     assert_close(batched, jax.grad(lambda x: jnp.sin(jax.vmap(normal_equations)(x, y)).sum())(x), 1e-4)
 
 
+def test_many_outputs():
+    x, y = problem(20, 3, 600)
+    gradient = jax.grad(lambda x, y: jaxmlr.fit(x, y, fit_intercept=True).coef[:2].sum())
+    assert_close(gradient(x, y), gradient(x, y[:, :2]))
+
+
 def test_memory_is_linear_in_the_input():
     x, y = problem(50, 7, 11)
 

@@ -38,7 +38,31 @@ def test_r2_is_centred_only_with_an_intercept(fit_intercept):
     assert (result.status == Status.OK).all() and (result.rank == 5).all()
 
 
-@pytest.mark.parametrize("shape", [(30_011, 9, 2), (2050, 450, 3), (300, 20, 1500)])
+@pytest.mark.parametrize(
+    ("d", "dtype", "weighted", "ridge"),
+    [
+        (61, np.float32, False, np.linspace(0, 2, 1100)),
+        (61, np.float32, True, 0.0),
+        (61, np.float64, True, 0.5),
+        (61, np.complex128, False, 0.0),
+        (5, np.float32, False, 0.5),
+        (5, np.float64, False, 0.0),
+        (16_400, np.float32, False, 0.0),
+    ],
+)
+def test_far_more_outputs_than_inputs(d, dtype, weighted, ridge, x64):
+    x, y = problem(d, 8, 1100, condition=10, noise=np.geomspace(1e-3, 100, 1100), offset=2, dtype=dtype)
+    x[:, 3] = x[:, 2] if weighted else x[:, 3]
+    y[1, 1] = np.nan
+    options = {"fit_intercept": True, "weights": np.arange(d) % 3 if weighted else None}
+    result = jaxmlr.fit(x, y, ridge=ridge, **options)
+    np.testing.assert_array_equal(result.status == Status.INVALID_INPUT, np.arange(1100) == 1)
+    for k in (0, 2, 600, 1099):
+        row = jax.tree.map(lambda leaf, k=k: leaf[k : k + 1] if leaf.shape[:1] == (1100,) else leaf, result)
+        assert_fits(row, x, y[:, [k]], 300 * np.finfo(dtype).eps, ridge=np.broadcast_to(ridge, 1100)[k], **options)
+
+
+@pytest.mark.parametrize("shape", [(30_011, 9, 2), (2050, 512, 3), (300, 20, 1500)])
 @pytest.mark.parametrize("condition", [1, 1e2, 1e4])
 def test_float32_is_as_good_as_qr(shape, condition):
     x, y = problem(*shape, condition=condition, noise=1e-3)
@@ -51,6 +75,12 @@ def test_float64_is_as_good_as_qr(condition, x64):
     result = jaxmlr.fit(x, y)
     assert_as_good_as_qr(result.coef, x, y)
     assert (result.status == Status.OK).all()
+
+
+@pytest.mark.parametrize("condition", [1e3, 1e9])
+def test_float64_with_many_outputs_is_as_good_as_qr(condition, x64):
+    x, y = problem(300, 8, 600, condition=condition, noise=1e-9, dtype=np.float64)
+    assert_as_good_as_qr(jaxmlr.fit(x, y).coef[:4], x, y[:, :4])
 
 
 def test_route_without_float64_is_as_good_as_qr():

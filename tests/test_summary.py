@@ -1,4 +1,5 @@
 import functools
+import itertools
 import operator
 import sys
 from pathlib import Path
@@ -87,6 +88,11 @@ def test_infer_and_e_mlr_match_the_functions(dtype):
         assert_close(*pair)
 
 
+def test_weighted_batch_of_several_blocks():
+    x, y = problem(4096, 64, 16)
+    assert_fits(summarize(x, y, weights=np.ones(4096, np.float32)).fit(), x, y)
+
+
 def test_bad_values_outlive_merges():
     x, y = problem(40, 4, 2)
     y[0, 1] = np.nan
@@ -115,7 +121,7 @@ def test_stream_of_ragged_batches_in_a_reused_buffer():
 
     def batches():
         buffer = np.empty((100, 4), np.float32)
-        for start, stop in zip(ends, ends[1:], strict=False):
+        for start, stop in itertools.pairwise(ends):
             buffer[: stop - start] = x[start:stop]
             yield buffer[: stop - start], jnp.asarray(y[start:stop])
 

@@ -10,7 +10,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmlr._arrays import accept, accept_problem, check_shape, checked, require_real
-from jaxmlr._batching import over_problems
 from jaxmlr._descent.conjugate import conjugate_gradients
 from jaxmlr._descent.landscape import finish, survey
 from jaxmlr._descent.optimizer import follow_optimizer
@@ -18,6 +17,7 @@ from jaxmlr._precision import result_dtype
 from jaxmlr._results import Fit
 from jaxmlr._seal import own_numerics
 from jaxmlr._solve.types import Problem, Settings, Solution
+from jaxmlr._transforms import over_problems
 
 
 @jax.tree_util.register_dataclass

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmlr._batching import in_any_problem
 from jaxmlr._linalg import nonzero, squares
 from jaxmlr._machine import Machine
 from jaxmlr._precision import Precision
@@ -19,6 +18,7 @@ from jaxmlr._solve.rank import shifted_norms
 from jaxmlr._solve.report import origin_terms, report
 from jaxmlr._solve.single import Solver, is_wide
 from jaxmlr._solve.types import Problem, Settings, Solution, Status
+from jaxmlr._transforms import in_any_problem
 
 NO_DERIVATIVE = "fit_descent is not differentiable. jaxmlr.fit finds the same answer, and is."
 LARGEST_SQUARE = 4096  # beyond this in both d and n, no square matrix is formed, so rank is not tested

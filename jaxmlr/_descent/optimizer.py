@@ -68,7 +68,8 @@ def follow_optimizer(
 
     params = _start(landscape, coef, intercept, settings=settings)
     state, steps, history = walk(step, arrive(params, optimizer.init(params)), max_steps)
-    return Path(*state.params, state.converged, steps, history)
+    coef, intercept = state.params
+    return Path(coef, intercept, state.converged, steps, history)
 
 
 def _by_row(chosen: Array, new: Any, old: Any) -> Any:

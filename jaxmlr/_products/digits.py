@@ -13,11 +13,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmlr._batching import keep_or_redo
 from jaxmlr._blocks import even_size, map_blocks, sum_blocks, take_block
 from jaxmlr._kernels import card
 from jaxmlr._machine import Machine
 from jaxmlr._products.contract import Rows, Sums
+from jaxmlr._transforms import keep_or_redo
 
 _LARGEST = 0x7F7F7F  # the largest number that three signed bytes can spell
 _LONGEST_CHUNK = 1 << 16  # products of bytes add up to 2^30 at most, and of whole numbers to 2^62

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmlr._linalg import column_norms, qr, squares
+from jaxmlr._linalg import column_norms, finite, qr, squares
 
 
 class Gram(NamedTuple):
@@ -80,6 +80,11 @@ class Root(NamedTuple):
 
     def compact(self) -> "Root":
         """The same moments in at most n rows, with x a triangle."""
+        (k, n), m = self.x.shape, self.y.shape[1]
+        if 2 * m <= n <= k:  # reflecting a few outputs along with x is cheaper than forming Q
+            bad = jnp.where(jnp.isfinite(self.y).all(0), 0, jnp.nan)  # kept out, or it would spread to later columns
+            triangle = qr(jnp.concatenate([self.x, finite(self.y)], 1))[1]
+            return Root(triangle[:n, :n], triangle[:n, n:] + bad, self.rest + squares(triangle[n:, n:]).sum(0))
         q, triangle = qr(self.x)
         explained = q.conj().T @ self.y
         return Root(triangle, explained, self.rest + squares(self.y - q @ explained).sum(0))

@@ -10,7 +10,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmlr._arrays import accept, as_array, checked, require_real, require_shared_weights, shapes_only
-from jaxmlr._batching import over_problems
 from jaxmlr._precision import result_dtype
 from jaxmlr._results import Fit, drop_outputs
 from jaxmlr._ridge.folds import Folds, make_folds
@@ -19,6 +18,7 @@ from jaxmlr._seal import own_numerics
 from jaxmlr._solve.derivative import solve
 from jaxmlr._solve.types import Problem, Settings, Solution
 from jaxmlr._stream import device_budget
+from jaxmlr._transforms import over_problems
 
 
 @jax.tree_util.register_dataclass

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmlr._batching import over_problems
 from jaxmlr._blocks import even_size, map_blocks, take_block
-from jaxmlr._linalg import finite
 from jaxmlr._machine import Machine
 from jaxmlr._precision import Precision, is_complex
 from jaxmlr._products.contract import Rows
@@ -21,6 +19,7 @@ from jaxmlr._solve.many import can_project, solve_many_outputs
 from jaxmlr._solve.report import origin_terms
 from jaxmlr._solve.single import Solver, is_wide
 from jaxmlr._solve.types import Problem, Settings, Solution
+from jaxmlr._transforms import over_problems
 
 
 @sealed("the solver is differentiated by its implicit rule only")

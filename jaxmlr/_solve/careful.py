@@ -4,6 +4,8 @@ Rank is judged with every column measured in units of its own noise, so the call
 it. Ties and the ridge are in the caller's units, so the range is carried back to those.
 """
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -89,13 +91,10 @@ def _for_ridges(plain: Factored, reduced: Array, ridge: Array, machine: Machine)
     sizes = column_norms(reduced)
     order = jnp.argsort(-sizes)
     reduced = reduced[:, order]
-    if machine.platform == "tpu":
-        u, s, v = svd(reduced)
-    else:
-        # Only QR iteration finds the small singular values of badly scaled columns to their own size.
-        graded = sizes.max() > 1e3 * jnp.where(sizes > 0, sizes, jnp.inf).min()
-        graded = True if machine.members > 1 else graded
-        u, s, v = lax.cond(graded, lambda: svd(reduced, lax.linalg.SvdAlgorithm.QR), lambda: svd(reduced))
+    # Only QR iteration finds the small singular values of badly scaled columns to their own size.
+    iterated = functools.partial(svd, algorithm=None if machine.platform == "tpu" else lax.linalg.SvdAlgorithm.QR)
+    is_graded = sizes.max() > 1e3 * jnp.where(sizes > 0, sizes, jnp.inf).min()
+    u, s, v = iterated(reduced) if machine.members > 1 else lax.cond(is_graded, iterated, svd, reduced)
     kept = jnp.arange(len(s)) < plain.rank
     size = jnp.where(kept, nonzero(jnp.hypot(s, jnp.sqrt(ridge))), jnp.inf)
     return plain._replace(

@@ -19,15 +19,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import zero_from_primal
 
-from jaxmlr._batching import over_problems
 from jaxmlr._bits import minus
 from jaxmlr._linalg import finite, nonzero, squares
 from jaxmlr._precision import real_dtype
 from jaxmlr._seal import own_numerics
 from jaxmlr._solve.types import Inverse, Problem, Settings, Solution, Status
 from jaxmlr._solve.vmap import batchable_solver
+from jaxmlr._transforms import has_moved, over_problems
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -41,11 +41,7 @@ def solve(problem: Problem, settings: Settings) -> Solution:
 def _solve_jvp(settings: Settings, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple[Solution, Any]:
     (problem,), (direction,) = primals, tangents
     solution = solve(problem, settings._replace(with_inverse=True))
-    moved = {
-        name: tangent
-        for name, tangent in direction._asdict().items()
-        if name != "rcond" and not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangent))
-    }
+    moved = {name: tangent for name, tangent in direction._asdict().items() if name != "rcond" and has_moved(tangent)}
     rule = over_problems(functools.partial(_tangents, settings=settings), problem.x.ndim - 2)
     changes = rule(problem, moved, solution) if moved else {}
     if not settings.with_inverse:

@@ -23,8 +23,8 @@ def report(moments: Moments, coef: Array, errors: Array, rank: Array, valid: Arr
     def shown(values: Array) -> Array:
         return _narrow(jnp.where(valid, values.T, jnp.nan).T, settings)
 
-    results = map(shown, (coef, intercept, moments.y_origin + level, errors, r2))
-    return Solution(*results, rank.astype(jnp.int32), status.astype(jnp.int32))  # type: ignore[call-arg]
+    coef, intercept, level, errors, r2 = map(shown, (coef, intercept, moments.y_origin + level, errors, r2))
+    return Solution(coef, intercept, level, errors, r2, rank.astype(jnp.int32), status.astype(jnp.int32))
 
 
 def with_extras(

@@ -6,7 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmlr._batching import keep_or_redo
 from jaxmlr._linalg import nonzero, squares
 from jaxmlr._machine import Machine
 from jaxmlr._precision import Precision
@@ -19,6 +18,7 @@ from jaxmlr._solve.fast import factor_dual, factor_gram, primal_of
 from jaxmlr._solve.rank import shifted_norms
 from jaxmlr._solve.report import report, with_extras
 from jaxmlr._solve.types import Factored, Settings, Solution
+from jaxmlr._transforms import keep_or_redo
 
 
 def is_wide(d: int, n: int, fit_intercept: bool) -> bool:
@@ -78,7 +78,8 @@ class Solver:
     def measure(self) -> Moments:
         """The moments that the fast solve works from."""
         assert self.rows is not None
-        wide = is_wide(*self.rows.x.shape, self.settings.fit_intercept) and not self.machine.sample_axes
+        d, n = self.rows.x.shape
+        wide = is_wide(d, n, self.settings.fit_intercept) and not self.machine.sample_axes
         return (row_moments if wide else gram_moments)(self.rows, self.machine)
 
     def fast(self, moments: Moments) -> tuple[Solution, Array]:

@@ -10,7 +10,7 @@ from sklearn.utils import check_array
 from sklearn.utils.metaestimators import available_if
 
 from jaxmlr import Fit, fit, summarize
-from jaxmlr._stream import _staged
+from jaxmlr._stream import staged
 from jaxmlr.sklearn._base import Data, Estimator
 
 _DEFAULT_TOL = 1e-6
@@ -48,7 +48,7 @@ class _Incremental(Estimator):
         if first:
             self._usual_length = len(data.x)
         with jax.enable_x64(True):
-            x, y, weights = _staged(data.x, data.y, data.weights, self._usual_length)
+            x, y, weights = staged(data.x, data.y, data.weights, self._usual_length)
             summary = summarize(x, y, weights=weights)
             summary = summary if first else self._summary + summary
             self._keep(summary.fit(**options), data)

@@ -1,4 +1,4 @@
-"""Small devices for code that runs under `vmap`."""
+"""Small devices for code that runs under JAX's transformations."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
 
 T = TypeVar("T")
 
@@ -37,3 +38,8 @@ def keep_or_redo(keep: Array, result: T, redo: Callable[[], T]) -> T:
         return jax.tree.map(lambda old, new: jnp.where(keep, old, new), result, redo())
 
     return lax.cond(in_any_problem(~keep), mend, lambda: result)
+
+
+def has_moved(tangent: Any) -> bool:
+    """Whether an argument of a `custom_jvp` rule with symbolic zeros is being differentiated."""
+    return not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(tangent))
