@@ -58,8 +58,8 @@ def is_packed(node: object) -> bool:
     return isinstance(node, Packed)
 
 
-def to_host(values: Packed) -> np.ndarray:
-    """The exact values, as NumPy."""
+def to_host(values: Any) -> np.ndarray:
+    """The exact values of a Packed array, as NumPy."""
     return np.ascontiguousarray(values.words).view(values.dtype)[..., 0]
 
 

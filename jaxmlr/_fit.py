@@ -34,7 +34,7 @@ def fit(
         weights: (..., d), or (..., d, m) for each output. A zero removes the row, whatever it holds.
         ridge: a scalar, or (m,) for each output.
         rcond: the relative noise in each column of x, below which a direction is dropped. The default is
-            16 roundings of x's type.
+            16 roundings: float32's for half and single precision, and otherwise float64's.
     """
     x, y, weights = as_array("x", x), as_array("y", y), as_array("weights", weights)
     if too_large_for_device(x, y, weights, ridge, rcond):

@@ -77,7 +77,7 @@ def _decode(entries: dict[str, Any]) -> tuple[Moments, Kind]:
         raise ValueError(f"unknown precision in {kind}")
     (*lead, n), (*_, m) = entries["x_mean"].shape, entries["y_mean"].shape
     shapes = [(), (), (n,), (m,), (n,), (m,), (n, n), (n, m), (m,)]
-    arrays = []
+    arrays: list[Any] = []
     for name, shape in zip(_array_names(form), shapes, strict=True):
         array = entries[name]
         if array.shape != (*lead, *shape) or array.dtype.name != "float64":

@@ -56,11 +56,11 @@ def _products(rows: Rows, machine: Machine, gram: bool) -> Sums:
     n = rows.x.shape[1]
     width = n if n < 192 else even_size(n, max(128 if n <= 512 else 256, n // 8), 16)
 
-    def term(u: Array, v: Array, w: Array | None) -> Any:
+    def term(u: Array, v: Array, w: Any) -> Any:
         u, v = root_weigh(u, w), root_weigh(v, w)
         panels = [u[:, at : at + width] for at in range(0, n, width)]
         lefts = [panel.conj().T for panel in panels]
-        if machine.platform == "cpu" and machine.members == 1:  # a large product runs faster on a transposed copy
+        if machine.platform == "cpu" and machine.members == 1:  # the products run faster on a transposed copy
             lefts = lax.optimization_barrier(lefts)
         tiles = [[left @ panel for panel in panels[: row + 1]] for row, left in enumerate(lefts)] if gram else None
         xy, yy = [left @ v for left in lefts], squares(v).sum(0)

@@ -62,7 +62,7 @@ class Moments(NamedTuple):
     def uncentred(self) -> "Moments":
         x, y = self.x_origin + self.x_mean, self.y_origin + self.y_mean
         scatter = self.scatter.with_row(jnp.sqrt(self.weight) * x, jnp.sqrt(self.weight) * y)
-        return Moments(self.weight, self.row_count, *map(jnp.zeros_like, (x, y, x, y)), scatter)
+        return _uncentred(self.weight, self.row_count, scatter)
 
     def errors(self, coef: Array, intercept: Array) -> Array:
         """Σ w |coef·x + intercept - y|² for each output."""

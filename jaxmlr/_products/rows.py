@@ -60,6 +60,8 @@ def totals(rows: Rows, machine: Machine) -> tuple[Array, Array]:
     """The total weight, NaN if any weight is invalid, and the number of rows that count."""
     if rows.weights is None:
         return machine.add_shards((jnp.asarray(rows.x.shape[0], machine.widest),) * 2)
+    if is_mask(rows.weights):
+        return machine.add_shards((rows.weights.sum(0).astype(machine.widest),) * 2)
     w = rows.weights.astype(machine.widest)
     return machine.add_shards((jnp.where(w >= 0, w, jnp.nan).sum(0), (w > 0).sum(0, machine.widest)))
 

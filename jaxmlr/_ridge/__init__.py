@@ -47,7 +47,7 @@ def fit_ridge_cv(
     weights: ArrayLike | None = None,
     per_output: bool = True,
 ) -> RidgeCVFit:
-    """Score every ridge on held-out rows, and fit with the best. Each fold is decomposed once for all ridges.
+    """Score every ridge on held-out rows, and fit with the best. One decomposition of a fold serves all ridges.
 
     Args:
         x, y, fit_intercept: as for `fit`, but real. The intercept is fitted again within each fold.

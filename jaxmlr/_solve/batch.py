@@ -112,7 +112,7 @@ def _fast_per_output(
     is_real = not is_complex(settings.dtype)
     one_product = is_real and m >= 16 and n <= 128 and not is_wide(d, n, settings.fit_intercept)
     # The one product needs a few hundred outputs to run at full speed, and reads the rows in blocks itself.
-    size = even_size(m, max(256, _members(8 * n * n, machine)) if one_product else _members(d * n, machine))
+    size = even_size(m, max(256, _members(8 * (n * n + d), machine)) if one_product else _members(d * n, machine))
 
     def block(start: Any) -> tuple[Solution, Array]:
         y, weights = take_block((problem.y, problem.weights), start, size, axis=1)

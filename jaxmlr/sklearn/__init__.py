@@ -7,7 +7,7 @@ float32 and otherwise in float64, whatever JAX's x64 setting.
 import importlib.util
 
 if importlib.util.find_spec("sklearn") is None:
-    raise ModuleNotFoundError("jaxmlr.sklearn needs scikit-learn: pip install 'jaxmlr[sklearn]'.", name="sklearn")
+    raise ModuleNotFoundError("jaxmlr.sklearn needs scikit-learn: pip install scikit-learn.", name="sklearn")
 
 from jaxmlr.sklearn._linear import LinearRegression, Ridge
 from jaxmlr.sklearn._ridge_cv import RidgeCV
