@@ -106,6 +106,11 @@ def checked(problem: Problem) -> tuple[Problem, bool]:
     return Problem(x, y, weights, ridge[None] if ridge is not None and ridge.ndim == 0 else ridge, rcond), one_output
 
 
+def drop_outputs(values: Any, axis: int, one_output: bool) -> Any:
+    """Undo `checked` on a result: without its axis for the outputs, if y had none."""
+    return values.squeeze(axis) if one_output else values
+
+
 def shapes_only(problem: Problem) -> Problem:
     """Stand-ins that `checked` can work on outside `jit` without launching anything."""
     return Problem(*(None if a is None else np.broadcast_to(np.zeros((), a.dtype), a.shape) for a in problem))

@@ -67,6 +67,8 @@ def split(values: Numbers) -> tuple[Array, ...]:
     """Single-precision terms, largest first, whose exact sum is `values`. Uses 32-bit arithmetic only."""
     if isinstance(values, Packed):
         return _join_complex(_float32_terms, values.words)
+    if jnp.issubdtype(values.dtype, jnp.integer) and values.dtype.itemsize == 8:
+        return split(pack(values.astype(jnp.float64)))
     if jnp.issubdtype(values.dtype, jnp.integer) and values.dtype.itemsize == 4:
         # The cut of `_float32_terms`, so that equal numbers of either type cancel term by term.
         size = jnp.abs(values).astype(jnp.uint32)

@@ -8,9 +8,9 @@ from jax import Array
 from jax.scipy.special import betainc, gammaln
 from jax.typing import ArrayLike
 
-from jaxmlr._arrays import accept_problem, checked, require_real
+from jaxmlr._arrays import accept_problem, checked, drop_outputs, require_real
 from jaxmlr._machine import Machine
-from jaxmlr._results import Fit, drop_outputs
+from jaxmlr._results import Fit
 from jaxmlr._seal import own_numerics, sealed
 from jaxmlr._sharding import Layout, layout_of
 from jaxmlr._solve.entry import least_squares
@@ -58,20 +58,20 @@ def _infer(problem: Problem, fit_intercept: bool, layout: Layout | None) -> Infe
 
 
 def inference_of(solution: Solution, one_output: bool) -> Inference:
-    assert solution.spread is not None
+    assert solution.spread is not None and solution.residual_norms is not None
     deviations, identified, dof = solution.spread
     valid = solution.status != Status.INVALID_INPUT
     dof = jnp.where(valid, dof, jnp.nan)
     # NaN is put in last, so that an unknown entry cannot spoil the gradient of a known one.
     known = dof > 0
-    noisy = known & (solution.errors > 0)
-    some_std = jnp.sqrt(jnp.where(noisy, solution.errors, 1) / jnp.where(known, dof, 1))
+    noisy = known & (solution.residual_norms > 0)
+    some_std = jnp.where(noisy, solution.residual_norms, 1) / jnp.sqrt(jnp.where(known, dof, 1))
     residual_std = jnp.where(noisy, some_std, 0)
     identified &= known[..., None]
     stderr = jnp.where(identified, residual_std[..., None] * deviations, jnp.nan)
 
     coef = jnp.where(valid[..., None], solution.coef, 0)
-    t = coef / some_std[..., None] / deviations[..., :-1]
+    t = coef / (some_std[..., None] * deviations[..., :-1])
     t = jnp.where(noisy[..., None], t, jax.lax.stop_gradient(coef) * jnp.inf)
     p = _two_sided_p(t, jnp.where(known, dof, 1)[..., None])
     fields = {

@@ -20,13 +20,13 @@ def nonzero(values: Array) -> Array:
 
 
 def column_norms(matrix: Array) -> Array:
-    unit = _column_units(matrix)
+    unit = column_units(matrix)
     return unit * jnp.sqrt(squares(matrix / unit).sum(0))
 
 
 def qr(matrix: Array) -> tuple[Array, Array]:
     """Thin Householder QR."""
-    unit = _column_units(matrix)
+    unit = column_units(matrix)
     q, r = lax.linalg.qr(matrix / unit, full_matrices=False)
     return q, r * unit
 
@@ -45,7 +45,7 @@ def svd(matrix: Array, algorithm: lax.linalg.SvdAlgorithm | None = None) -> tupl
     return u, s, vh.conj().T
 
 
-def _column_units(matrix: Array) -> Array:
+def column_units(matrix: Array) -> Array:
     """A power of two near each column's largest entry: dividing is exact, and squares cannot overflow."""
     peak = finite(jnp.abs(matrix).max(0))
     tiny = jnp.finfo(peak.dtype).tiny

@@ -33,6 +33,12 @@ class Machine(NamedTuple):
         """The size of a temporary: a CPU wants it in cache, an accelerator wants few, large launches."""
         return 1 << 18 if self.platform == "cpu" else 1 << 24
 
+    def members_per_block(self, elements: int) -> int:
+        """How many problems of this many elements to work on at once."""
+        # An accelerator's kernels read the rows in place, so there a block can be far larger than a temporary.
+        budget = self.block_elements * (2 if self.platform == "cpu" else 8)
+        return max(1, budget // (elements * self.members))
+
     def times(self, members: int) -> "Machine":
         """The same machine, under one more `vmap` of this size."""
         return self._replace(members=self.members * members)

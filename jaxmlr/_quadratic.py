@@ -6,25 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmlr._bits import is_packed, pack
 from jaxmlr._linalg import finite, squares
 from jaxmlr._machine import Machine
 from jaxmlr._products.moments import Moments
-from jaxmlr._seal import sealed
-
-
-def stow(tree: Any) -> Any:
-    """Working-precision arrays in a form that can leave a sealed call."""
-    return jax.tree.map(lambda leaf: pack(leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, tree)
-
-
-def restore(tree: Any, machine: Machine) -> Any:
-    """Undo `stow`, for real arrays, inside another sealed call."""
-
-    def widen(leaf: Any) -> Array:
-        return leaf.astype(machine.widest) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
-
-    return jax.tree.map(widen, tree, is_leaf=is_packed)
+from jaxmlr._seal import restore, sealed
 
 
 def stowed_errors(moments: Moments, coef: Any, intercept: Any, dtype: Any) -> Array:

@@ -4,15 +4,12 @@ import dataclasses
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmlr._arrays import accept
-from jaxmlr._bits import minus
-from jaxmlr._precision import result_dtype
-from jaxmlr._seal import own_numerics
+from jaxmlr._arrays import accept, drop_outputs
+from jaxmlr._predict import predict
 from jaxmlr._solve.types import Solution, Status
 
 
@@ -38,8 +35,8 @@ class Fit:
     rank: Array
     status: Array
     total_error: Array
-    # A point near the data and the prediction there, since a rounded intercept cannot absorb a large offset.
-    _origin: Array | None
+    # The mean of x and the prediction there, since a rounded intercept cannot absorb a large offset.
+    _centre: Array | None
     _level: Array | None
 
     @classmethod
@@ -47,12 +44,12 @@ class Fit:
         depth = solution.errors.ndim - 1
         rows = (solution.coef, solution.intercept, solution.errors, solution.r2, solution.rank, solution.status)
         *rows, level = (drop_outputs(field, depth, one_output) for field in (*rows, solution.level))  # type: ignore[assignment]
-        centre = (None, None) if solution.origin is None else (solution.origin.squeeze(depth), level)
+        centre = (None, None) if solution.centre is None else (solution.centre, level)
         return cls(*rows, solution.errors.sum(-1), *centre, **more)  # type: ignore[call-arg]
 
     def predict(self, x: ArrayLike) -> Array:
         """The model's outputs (..., k, m) for inputs (..., k, n)."""
-        return _predict(self.coef, self._origin, self._level, accept("x", x), self.total_error.ndim)
+        return predict(self.coef, self._centre, self._level, accept("x", x), self.total_error.ndim)
 
     def __repr__(self) -> str:
         name, fields = type(self).__name__, (self.coef, self.status, self.r2, self.total_error)
@@ -63,24 +60,6 @@ class Fit:
         statuses = ", ".join(f"{count} {label}" for label, count in counts.items() if count)
         coef = f"{self.coef.dtype}{list(self.coef.shape)}"
         return f"{name}(coef={coef}, total_error={_span(total)}, r2={_span(r2)}, status: {statuses})"
-
-
-def drop_outputs(values: Array, axis: int, one_output: bool) -> Array:
-    return values.squeeze(axis) if one_output else values
-
-
-@jax.jit(static_argnums=4)
-@own_numerics()
-def _predict(coef: Array, origin: Array | None, level: Array | None, x: Any, depth: int) -> Array:
-    lead, n = coef.shape[:depth], coef.shape[-1]
-    if x.ndim != depth + 2 or x.shape[:depth] != lead or x.shape[-1] != n:
-        expected = ", ".join(map(str, (*lead, "k", n)))
-        raise ValueError(f"x has shape {x.shape}, but must be ({expected}) for coef of shape {coef.shape}.")
-    one_output = coef.ndim == depth + 1
-    terms = () if origin is None else tuple(origin[..., None, term, :] for term in range(origin.shape[-2]))
-    outputs = minus(x, terms, result_dtype(x.dtype, coef.dtype)) @ (coef[..., None] if one_output else coef.mT)
-    outputs = drop_outputs(outputs, -1, one_output)
-    return outputs if level is None else outputs + jnp.expand_dims(level, depth)
 
 
 def _span(values: np.ndarray) -> str:

@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 from jax.core import ShapedArray
 from jax.extend.backend import get_backend
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
+from jaxmlr._bits import is_packed, pack
 from jaxmlr._machine import Machine
 
 
@@ -50,6 +53,20 @@ def sealed(no_derivative: str) -> Callable[[Callable[..., Any]], Callable[..., A
         return call
 
     return decorate
+
+
+def stow(tree: Any) -> Any:
+    """Working-precision arrays in a form that can leave a sealed call."""
+    return jax.tree.map(lambda leaf: pack(leaf) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf, tree)
+
+
+def restore(tree: Any, machine: Machine) -> Any:
+    """Undo `stow`, for real arrays, inside another sealed call."""
+
+    def widen(leaf: Any) -> Array:
+        return leaf.astype(machine.widest) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    return jax.tree.map(widen, tree, is_leaf=is_packed)
 
 
 def default_machine(operands: Sequence[Any] = ()) -> Machine:

@@ -29,11 +29,10 @@ from jaxmlr._precision import Precision, is_single, own_precision, result_dtype
 from jaxmlr._products.moments import Moments, gram_moments, triangle_moments
 from jaxmlr._products.rows import rows_of
 from jaxmlr._products.scatter import Gram, Root
-from jaxmlr._quadratic import restore, stow, stowed_errors
+from jaxmlr._quadratic import stowed_errors
 from jaxmlr._results import Fit
-from jaxmlr._seal import default_machine, own_numerics, sealed
+from jaxmlr._seal import default_machine, own_numerics, restore, sealed, stow
 from jaxmlr._sharding import Layout, layout_of
-from jaxmlr._solve.report import origin_terms
 from jaxmlr._solve.single import Solver
 from jaxmlr._solve.types import Problem, Settings, Solution
 from jaxmlr._storage import Kind
@@ -174,8 +173,11 @@ def _infer(summary: Summary, fit_intercept: bool) -> Inference:
 
 
 def _solution(summary: Summary, ridge: Any, rcond: Any, fit_intercept: bool, spread: bool) -> Solution:
-    settings = Settings(fit_intercept, result_dtype(summary._kind.precision), with_spread=spread)
-    solve = functools.partial(_solve, kind=summary._kind, settings=settings)
+    kind = summary._kind
+    settings = Settings(
+        fit_intercept, result_dtype(kind.precision), not is_single(kind.x_precision), with_spread=spread
+    )
+    solve = functools.partial(_solve, kind=kind, settings=settings)
     return over_problems(solve, summary._moments.weight.ndim, (0, None, None))(summary._moments, ridge, rcond)
 
 
@@ -183,9 +185,7 @@ def _solution(summary: Summary, ridge: Any, rcond: Any, fit_intercept: bool, spr
 def _solve(machine: Machine, moments: Moments, ridge: Any, rcond: Any, *, kind: Kind, settings: Settings) -> Solution:
     moments = restore(moments, machine)
     solver = Solver.of(None, ridge, rcond, Precision.of(kind.x_precision, settings.dtype, machine), settings, machine)
-    if not settings.fit_intercept:
-        return solver.solve(moments.uncentred())
-    return solver.solve(moments)._replace(origin=origin_terms(moments.x_origin, jnp.float64, settings))
+    return solver.solve(moments if settings.fit_intercept else moments.uncentred())
 
 
 @jax.jit

@@ -48,6 +48,22 @@ def exact(x, y, *, fit_intercept=False, ridge=0.0):
         return np.array(((x.T * x + penalty * mpmath.eye(x.cols)) ** -1 * x.T * y).T.tolist(), float)
 
 
+def refined(x, y):
+    """coef (m, n) for float64 data of full rank, by Björck's refinement with residuals in exact integers."""
+    to_integers = np.vectorize(lambda value: int(value * 2.0**200), otypes=[object])
+    whole_x, whole_y, (q, r) = to_integers(x), to_integers(y), np.linalg.qr(x)
+    coef, residual = to_integers(np.zeros((x.shape[1], y.shape[1]))), 0 * whole_y
+    for _ in range(8):
+        miss = (((whole_y - residual) * 2**200 - whole_x @ coef) / 2**400).astype(float)
+        slope = (whole_x.T @ residual / 2**400).astype(float)
+        step = q.T @ miss + scipy.linalg.solve_triangular(r, slope, trans="T")
+        coef, residual = (
+            coef + to_integers(scipy.linalg.solve_triangular(r, step)),
+            residual + to_integers(miss - q @ step),
+        )
+    return (coef.T / 2**200).astype(float)
+
+
 def error(got, want):
     return np.linalg.norm(np.asarray(got) - want) / np.linalg.norm(want)
 
@@ -69,7 +85,7 @@ def assert_fits(result, x, y, tolerance=1e-5, **options):
 
 
 def assert_as_good_as_qr(coef, x, y):
-    want = exact(x, y) if x.dtype == np.float64 else lstsq(x, y, rcond=1e-15)[0]
+    want = refined(x, y) if x.dtype == np.float64 else lstsq(x, y, rcond=1e-15)[0]
     lapack = scipy.linalg.lstsq(x, y, cond=1e-30, lapack_driver="gelsy")[0].T
     assert error(coef, want) <= 4 * max(error(lapack, want), np.finfo(x.dtype).eps)
 

@@ -61,6 +61,15 @@ def test_leading_axes_with_weights_and_ridges_for_each_output():
         assert_fits(member(result, i), x[i], y[i], fit_intercept=True, weights=weights[i], ridge=ridge)
 
 
+@pytest.mark.parametrize("solver", [jaxmlr.fit, jaxmlr.fit_descent])
+def test_outputs_on_distant_rows_each_predict_accurately(solver):
+    near = np.arange(30) >= 20
+    x = np.where(near, 0.01 * np.sin(np.arange(30)), 1e6 + np.arange(30)).astype(np.float32)[:, None]
+    y, weights = np.c_[x - 1e6, 100 * x], np.c_[~near, near]
+    predictions = np.asarray(solver(x, y, fit_intercept=True, weights=weights).predict(x))
+    np.testing.assert_allclose(predictions[weights], y[weights], atol=1e-5)
+
+
 def test_no_problems():
     assert jaxmlr.fit(*problem(9, 3, 2, lead=(0,)), fit_intercept=True).coef.shape == (0, 2, 3)
 

@@ -168,7 +168,7 @@ def test_any_nesting_of_transformations():
 
 
 def test_many_outputs():
-    x, y = problem(20, 3, 600)
+    x, y = problem(300, 100, 600)
     gradient = jax.grad(lambda x, y: jaxmlr.fit(x, y, fit_intercept=True).coef[:2].sum())
     assert_close(gradient(x, y), gradient(x, y[:, :2]))
 

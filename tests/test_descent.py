@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from reference import assert_close, assert_fits, lstsq, problem
+from reference import assert_close, assert_fits, error, lstsq, problem
 
 import jaxmlr
 from jaxmlr import Status
@@ -63,6 +63,15 @@ def test_too_few_steps_and_a_warm_start():
     assert_close(resumed.history[0], short.total_error)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_small_gradient_in_a_narrow_valley_is_not_convergence(dtype, x64):
+    x, y = problem(24, 5, 1, dtype=dtype)
+    weights = np.r_[np.ones(23), 1e10 if dtype == np.float32 else 1e16]
+    result = jaxmlr.fit_descent(x, y, weights=weights)
+    assert result.status == Status.NOT_CONVERGED or error(result.coef, lstsq(x, y, weights=weights)[0]) < 1e-3
+    assert_close(jaxmlr.fit_descent(1e-10 * x, y, ridge=1e15).coef, (1e-10 * x.T @ y).T / 1e15)
+
+
 def test_sgd_is_the_textbook_method():
     x, y = problem(50, 3, 2, offset=1)
     coef, intercept, history = np.zeros((2, 3)), np.zeros(2), []
@@ -86,7 +95,7 @@ def test_optimizers_converge_beside_an_invalid_output(optimizer):
     y[0, 2] = np.nan
     result = jaxmlr.fit_descent(x, y, fit_intercept=True, optimizer=optimizer)
     assert result.status.tolist() == [Status.OK, Status.OK, Status.INVALID_INPUT]
-    assert_close(result.coef[:2], lstsq(x, y[:, :2], fit_intercept=True)[0], 1e-4)
+    assert_close(result.coef[:2], lstsq(x, y[:, :2], fit_intercept=True)[0], 2e-4)
 
 
 def test_divergence_is_reported():

@@ -41,17 +41,17 @@ def test_r2_is_centred_only_with_an_intercept(fit_intercept):
 @pytest.mark.parametrize(
     ("d", "dtype", "weighted", "ridge"),
     [
-        (61, np.float32, False, np.linspace(0, 2, 1100)),
-        (61, np.float32, True, 0.0),
-        (61, np.float64, True, 0.5),
-        (61, np.complex128, False, 0.0),
-        (5, np.float32, False, 0.5),
-        (5, np.float64, False, 0.0),
-        (16_400, np.float32, False, 0.0),
+        (400, np.float32, False, np.linspace(0, 2, 1100)),
+        (400, np.float32, True, 0.0),
+        (400, np.float64, True, np.linspace(0.5, 2, 1100)),
+        (400, np.complex128, False, 0.0),
+        (96, np.float32, False, 0.5),
+        (96, np.float64, False, 0.5),
+        (50, np.float32, False, 0.0),
     ],
 )
 def test_far_more_outputs_than_inputs(d, dtype, weighted, ridge, x64):
-    x, y = problem(d, 8, 1100, condition=10, noise=np.geomspace(1e-3, 100, 1100), offset=2, dtype=dtype)
+    x, y = problem(d, 130, 1100, condition=10, noise=np.geomspace(1e-3, 100, 1100), offset=0.5, dtype=dtype)
     x[:, 3] = x[:, 2] if weighted else x[:, 3]
     y[1, 1] = np.nan
     options = {"fit_intercept": True, "weights": np.arange(d) % 3 if weighted else None}
@@ -62,16 +62,17 @@ def test_far_more_outputs_than_inputs(d, dtype, weighted, ridge, x64):
         assert_fits(row, x, y[:, [k]], 300 * np.finfo(dtype).eps, ridge=np.broadcast_to(ridge, 1100)[k], **options)
 
 
-@pytest.mark.parametrize("shape", [(30_011, 9, 2), (2050, 512, 3), (300, 20, 1500)])
+@pytest.mark.parametrize("shape", [(30_011, 9, 2), (2050, 512, 3), (300, 20, 1500), (300, 100, 600)])
 @pytest.mark.parametrize("condition", [1, 1e2, 1e4])
 def test_float32_is_as_good_as_qr(shape, condition):
     x, y = problem(*shape, condition=condition, noise=1e-3)
     assert_as_good_as_qr(jaxmlr.fit(x, y).coef[:3], x, y[:, :3])
 
 
+@pytest.mark.parametrize("noise", [1e-3, 10])
 @pytest.mark.parametrize("condition", [1, 1e3, 3e4, 1e6, 1e11])
-def test_float64_is_as_good_as_qr(condition, x64):
-    x, y = problem(300, 8, 4, condition=condition, noise=1e-3, dtype=np.float64)
+def test_float64_is_as_good_as_qr(condition, noise, x64):
+    x, y = problem(300, 8, 4, condition=condition, noise=noise, dtype=np.float64)
     result = jaxmlr.fit(x, y)
     assert_as_good_as_qr(result.coef, x, y)
     assert (result.status == Status.OK).all()
@@ -79,8 +80,8 @@ def test_float64_is_as_good_as_qr(condition, x64):
 
 @pytest.mark.parametrize("condition", [1e3, 1e9])
 def test_float64_with_many_outputs_is_as_good_as_qr(condition, x64):
-    x, y = problem(300, 8, 600, condition=condition, noise=1e-9, dtype=np.float64)
-    assert_as_good_as_qr(jaxmlr.fit(x, y).coef[:4], x, y[:, :4])
+    x, y = problem(400, 100, 600, condition=condition, noise=1e-9, dtype=np.float64)
+    assert_as_good_as_qr(jaxmlr.fit(x, y).coef[:8], x, y[:, :8])
 
 
 def test_route_without_float64_is_as_good_as_qr():
@@ -143,6 +144,18 @@ def test_badly_scaled_columns_under_a_ridge_or_a_tie(shape, ridge):
     for k, penalty in enumerate(np.broadcast_to(ridge, 2)):
         want = exact(x, y[:, [k]], fit_intercept=True, ridge=penalty)[0]
         np.testing.assert_allclose(result.coef[k], want, rtol=1e-4)
+
+
+@pytest.mark.parametrize("ridge", [0.0, 1.0])
+def test_wide_float64_with_offset_columns(ridge, x64):
+    x, y = problem(6, 9, 1, dtype=np.float64)
+    x[:, :4] += 1e7
+    assert_close(jaxmlr.fit(x, y, ridge=ridge).coef, exact(x, y, ridge=ridge), 1e-7)
+
+
+def test_tiny_errors_of_host_float64():
+    x, y = problem(200, 3, 2, noise=1e-9, dtype=np.float64)
+    np.testing.assert_allclose(jaxmlr.fit(x, y).row_errors, lstsq(x, y)[2], rtol=1e-5)
 
 
 def test_dependence_up_to_rounding_is_found_and_does_not_leak():

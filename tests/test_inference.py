@@ -71,6 +71,12 @@ def test_what_is_not_identified_is_nan():
     assert np.isnan(trapped.stderr).tolist() == [False] * 3 + [True] * 2 and np.isnan(trapped.intercept_stderr)
 
 
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_t_values_do_not_depend_on_units(unit):
+    x, y = problem(40, 3, 2, noise=1)
+    assert_close(jaxmlr.infer(unit * x, unit * y).t_values, jaxmlr.infer(x, y).t_values)
+
+
 def test_no_degrees_of_freedom():
     result = jaxmlr.infer(*problem(4, 9, 2))
     assert (result.dof == 0).all() and np.isnan(result.stderr).all() and np.isnan(result.residual_std).all()

@@ -77,6 +77,11 @@ def test_timestamps_keep_their_digits_without_x64(stamps):
     assert jaxmlr.e_lr([1.0], x, stamps + 2) == pytest.approx(160)
 
 
+def test_int64_timestamps_beside_float32_outputs(x64):
+    x, y = 1_700_000_000 + np.arange(6)[:, None], np.arange(6, dtype=np.float32)
+    assert_close(jaxmlr.fit(x, y, fit_intercept=True).predict(x), y)
+
+
 @given(st.floats(1e-20, 1e38), st.booleans())
 def test_split_terms_add_up_exactly(value, negative):
     values = np.array([-value if negative else value])

@@ -72,6 +72,38 @@ def test_whatever_the_units_with_duplicate_and_rare_columns(shape, name):
     np.testing.assert_allclose(jaxmlr.fit_ridge_cv(x, y[:, 0], RIDGES, folds=folds).cv_errors, want, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("dtype", "outlier", "weight"), [(np.float32, 1e4, 1e8), (np.float64, 1e5, 1e10)])
+def test_leave_one_out_with_a_row_of_high_leverage(dtype, outlier, weight, x64):
+    x, y = problem(30, 3, 1, noise=1, dtype=dtype)
+    odd, pairs = np.arange(30) == 5, list(LeaveOneOut().split(x))
+    for design, weights in (
+        (np.where(odd[:, None] & [True, False, False], dtype(outlier), x), np.ones(30)),
+        (x, 1 + weight * odd),
+    ):
+        result = jaxmlr.fit_ridge_cv(design, y, RIDGES, folds="loo", fit_intercept=True, weights=weights)
+        np.testing.assert_allclose(
+            result.cv_errors, brute_force(design, y, RIDGES, pairs, weights, True).sum(0), rtol=1e-4
+        )
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_the_choice_does_not_depend_on_the_units_of_y(unit):
+    x, y = problem(45, 6, 3, noise=2)
+    assert_close(
+        np.log(jaxmlr.fit_ridge_cv(x, unit * y, RIDGES).ridge), np.log(jaxmlr.fit_ridge_cv(x, y, RIDGES).ridge)
+    )
+
+
+@pytest.mark.parametrize("d", [150, 400])
+def test_far_more_outputs_than_inputs(d):
+    x, y = problem(d, 110, 600, noise=3, offset=1)
+    y[0, 0] = np.nan
+    result = jaxmlr.fit_ridge_cv(x, y, RIDGES[1:], folds=3, fit_intercept=True)
+    want = brute_force(x, y[:, -2:], RIDGES[1:], list(KFold(3).split(x)), fit_intercept=True)
+    np.testing.assert_allclose(result.fold_errors[..., -2:], want, rtol=1e-4)
+    assert np.isnan(result.cv_errors[:, 0]).all() and result.status[0] == Status.INVALID_INPUT
+
+
 @pytest.mark.parametrize("folds", [3, "loo"])
 def test_blocks_of_rows_and_host_outputs_change_nothing(folds, monkeypatch):
     x, y = problem(2500, 3, 701, noise=20)

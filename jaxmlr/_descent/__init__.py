@@ -13,7 +13,6 @@ from jaxmlr._arrays import accept, accept_problem, check_shape, checked, require
 from jaxmlr._descent.conjugate import conjugate_gradients
 from jaxmlr._descent.landscape import finish, survey
 from jaxmlr._descent.optimizer import follow_optimizer
-from jaxmlr._precision import result_dtype
 from jaxmlr._results import Fit
 from jaxmlr._seal import own_numerics
 from jaxmlr._solve.types import Problem, Settings, Solution
@@ -56,8 +55,8 @@ def fit_descent(
         optimizer: an Optax optimiser, which gets the plain gradient in the caller's units. The default is
             conjugate gradients on standardised columns, with an exact line search for each row.
         max_steps: by default 1000 + 50 n, or 10,000 with an optimiser.
-        tol: a row stops when its standardised gradient has shrunk to this share of the one at zero. The
-            default is the limit of the arithmetic; with an optimiser, 1e-5 in float32 and 1e-10 in float64.
+        tol: a row stops when its distance from the minimum is this share of its size, in standardised units.
+            The default is the limit of the arithmetic; with an optimiser, 1e-4 in float32 and 1e-9 in float64.
     """
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must have init and update, like optax.sgd(0.01), but is {optimizer!r}.")
@@ -82,7 +81,7 @@ def _fit_descent(
     if max_steps is None:
         max_steps = 1000 + 50 * shape[-1] if optimizer is None else 10_000
 
-    settings = Settings(fit_intercept, result_dtype(problem.x.dtype, problem.y.dtype))
+    settings = Settings.of(problem.x.dtype, problem.y.dtype, fit_intercept)
     walk = conjugate_gradients if optimizer is None else functools.partial(follow_optimizer, optimizer=optimizer)
 
     def descend(problem: Problem, start: tuple[Any, Any]) -> tuple[Solution, Array, Array]:
@@ -101,9 +100,4 @@ def _output_by_output(descend: Any, problem: Problem, start: tuple[Any, Any]) ->
     columns, axes = problem.single_outputs()
     start = jax.tree.map(lambda leaf: leaf[:, None], start)
     each, steps, history = jax.vmap(descend, (axes, 0))(columns, start)
-    solution = jax.tree.map(lambda leaf: leaf[:, 0], each)
-    if solution.origin is not None:  # predictions need one origin for all
-        shift = (solution.origin[:1] - solution.origin).sum(1)
-        level = solution.level + (solution.coef * shift).sum(1)
-        solution = solution._replace(origin=solution.origin[:1], level=level)
-    return solution, steps.max(), history.sum(0)
+    return jax.tree.map(lambda leaf: leaf[:, 0], each), steps.max(), history.sum(0)

@@ -9,9 +9,7 @@ from jax import Array
 from jaxmlr._descent.landscape import NO_DERIVATIVE, Landscape, Path, walk
 from jaxmlr._linalg import finite, nonzero
 from jaxmlr._machine import Machine
-from jaxmlr._precision import is_single
-from jaxmlr._quadratic import restore, stow
-from jaxmlr._seal import sealed
+from jaxmlr._seal import restore, sealed, stow
 from jaxmlr._solve.types import Settings
 
 
@@ -33,16 +31,17 @@ def conjugate_gradients(
     m, n = len(landscape.valid), units.shape[1]
     coef = jnp.zeros((m, n), machine.widest) if coef is None else finite(coef.astype(machine.widest))
     # Standardising changes which solution is the smallest, unless we can project or a ridge settles it.
-    scales = units if landscape.basis is not None else jnp.where(landscape.ridge[:, None] > 0, units, 1)
-    tol = (1e-12 if is_single(settings.dtype) else 0) if tol is None else tol
-    goal, y_norms = tol * landscape.steepness_at_zero(), jnp.sqrt(scatter.y_squares())
+    scales = units if landscape.factored is not None else jnp.where(landscape.ridge[:, None] > 0, units, 1)
+    tol = jnp.finfo(settings.dtype).eps / 4 if tol is None else tol
+    of_coef, of_residual = landscape.blur()
 
     def arrive(coef: Array) -> _State:
         gradient = jax.grad(landscape.loss)(coef)
         downhill = -landscape.project(landscape.project(gradient) / scales / scales)
-        rounding = 2 * jnp.finfo(coef.dtype).eps * n**0.5 * (jnp.linalg.norm(coef * units, axis=1) + y_norms)
-        active = landscape.valid & ~(landscape.steepness(gradient) <= jnp.maximum(goal, rounding))
-        error = jnp.where(landscape.valid, jnp.maximum(scatter.errors(coef), 0), jnp.nan).sum()
+        errors = jnp.maximum(scatter.errors(coef), 0)
+        goal = jnp.maximum(tol, of_coef) * landscape.size(coef) + of_residual * jnp.sqrt(errors)
+        active = landscape.valid & ~(landscape.distance(gradient) <= goal)
+        error = jnp.where(landscape.valid, errors, jnp.nan).sum()
         return _State(coef, gradient, downhill, downhill, active, error.astype(settings.dtype))
 
     def step(old: _State) -> _State:

@@ -3,21 +3,18 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmlr._linalg import nonzero, squares
+from jaxmlr._linalg import column_norms, nonzero, squares
 from jaxmlr._machine import Machine
-from jaxmlr._precision import Precision
 from jaxmlr._products.moments import Moments, row_moments, triangle_moments
-from jaxmlr._products.rows import rows_of
-from jaxmlr._quadratic import restore, stow
-from jaxmlr._seal import sealed
+from jaxmlr._products.scatter import Gram
+from jaxmlr._seal import restore, sealed, stow
 from jaxmlr._solve.rank import shifted_norms
-from jaxmlr._solve.report import origin_terms, report
+from jaxmlr._solve.report import report
 from jaxmlr._solve.single import Solver, is_wide
-from jaxmlr._solve.types import Problem, Settings, Solution, Status
+from jaxmlr._solve.types import Factored, Problem, Settings, Solution, Status
 from jaxmlr._transforms import in_any_problem
 
 NO_DERIVATIVE = "fit_descent is not differentiable. jaxmlr.fit finds the same answer, and is."
@@ -32,14 +29,14 @@ class Landscape(NamedTuple):
         ridge: (1|m,).
         valid: (m,) the outputs that no bad value touches.
         rank: (1|m,).
-        basis: (n, k) spans the directions that the data determine; None if they were not looked for.
+        factored: tells which directions the data determine, and how far off the minimum is; None if too large.
     """
 
     moments: Moments
     ridge: Array
     valid: Array
     rank: Array
-    basis: Array | None
+    factored: Factored | None
 
     def loss(self, coef: Array) -> Array:
         """The penalised E_MLR, with each intercept at its best."""
@@ -54,15 +51,31 @@ class Landscape(NamedTuple):
         return nonzero(jnp.hypot(self.moments.scatter.x_norms(), jnp.sqrt(self.ridge)[:, None]))
 
     def project(self, vectors: Array) -> Array:
-        return vectors if self.basis is None else (vectors @ self.basis) @ self.basis.T
+        return vectors if self.factored is None else self.factored.project(vectors)
 
-    def steepness(self, gradient: Array) -> Array:
-        """(m,) the size of each row of a gradient, whatever the columns' units."""
-        return jnp.linalg.norm(self.project(gradient) / self.units(), axis=1)
+    def size(self, vectors: Array) -> Array:
+        """(m,) the standardised length of each row."""
+        return column_norms((vectors * self.units()).T)
 
-    def steepness_at_zero(self) -> Array:
-        zero = jnp.zeros((len(self.valid), len(self.moments.x_mean)), self.ridge.dtype)
-        return self.steepness(jax.grad(self.loss)(zero))
+    def distance(self, gradient: Array) -> Array:
+        """(m,) how far from the minimum a point with this gradient is.
+
+        A small gradient alone proves little in a narrow valley, so the factor is consulted where there is one.
+        """
+        if self.factored is None:
+            return self.size(gradient / self.units() ** 2) / 2
+        return self.size(self.factored.apply(gradient, self.ridge)) / 2
+
+    def blur(self) -> tuple[Array, Array]:
+        """(1|m,) each: the rounding noise in `distance`, for a unit size of coef and of the residual."""
+        norms, eps = self.moments.scatter.x_norms(), 8 * jnp.finfo(self.ridge.dtype).eps
+        if self.factored is None:
+            condition = of_x = jnp.sqrt(len(norms))
+        else:
+            factor, gains = self.factored.factor, self.factored.gains(self.ridge)
+            of_x = jnp.sqrt(gains @ squares(norms[:, None] * factor).sum(0))
+            condition = jnp.hypot(of_x, jnp.sqrt(self.ridge * (gains @ squares(factor).sum(0))))
+        return eps * condition * (condition if isinstance(self.moments.scatter, Gram) else 1), eps * condition * of_x
 
 
 class Path(NamedTuple):
@@ -78,11 +91,12 @@ class Path(NamedTuple):
 @sealed(NO_DERIVATIVE)
 def survey(machine: Machine, problem: Problem, *, settings: Settings) -> Landscape:
     """Read the data, once."""
-    rows = rows_of(problem.x, problem.y, problem.weights, settings.fit_intercept, machine)
-    (d, n), precision = rows.x.shape, Precision.of(rows.x.dtype, settings.dtype, machine)
-    solver = Solver.of(rows, problem.ridge, None, precision, settings, machine)
+    solver = Solver.for_problem(problem, settings, machine)
+    rows, precision = solver.rows, solver.precision
+    assert rows is not None
+    d, n = rows.x.shape
     if min(d, n) > LARGEST_SQUARE:
-        moments, basis = row_moments(rows, machine), None
+        moments, factored = row_moments(rows, machine), None
         rank = jnp.minimum((shifted_norms(moments) > 0).sum(), moments.row_count - settings.fit_intercept)
         rank = jnp.where(solver.ridges > 0, n, rank)
     else:
@@ -90,10 +104,10 @@ def survey(machine: Machine, problem: Problem, *, settings: Settings) -> Landsca
             moments = solver.measure()
         else:
             moments, solver = triangle_moments(rows, machine), solver.without_rows()
-        factored = solver.factor(moments, solver.ridges.min(), spectral=False)
-        basis, rank = factored.basis, factored.rank_under(solver.ridge, moments.row_count)
+        factored = solver.factor(moments, solver.ridges.min(), spectral=len(solver.ridges) > 1)
+        rank = factored.rank_under(solver.ridge, moments.row_count)
     valid = moments.valid_outputs() & solver.valid_options
-    return stow(Landscape(moments, solver.ridges, valid, rank.astype(jnp.int32), basis))
+    return stow(Landscape(moments, solver.ridges, valid, rank.astype(jnp.int32), factored))
 
 
 def walk(step: Callable[[Any], Any], state: Any, max_steps: int) -> tuple[Any, Array, Array]:
@@ -123,5 +137,4 @@ def finish(machine: Machine, landscape: Landscape, path: Path, *, settings: Sett
         moments._replace(y_mean=moments.y_mean + miss), coef, errors, landscape.rank, landscape.valid, settings
     )
     status = jnp.where(landscape.valid & ~path.converged, Status.NOT_CONVERGED, solution.status)
-    origin = origin_terms(moments.x_origin, jnp.float64, settings) if settings.fit_intercept else None
-    return solution._replace(status=status.astype(jnp.int32), origin=origin)
+    return solution._replace(status=status.astype(jnp.int32))

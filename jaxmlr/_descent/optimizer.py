@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmlr._descent.landscape import NO_DERIVATIVE, Landscape, Path, walk
-from jaxmlr._linalg import finite, nonzero, squares
+from jaxmlr._linalg import finite, squares
 from jaxmlr._machine import Machine
 from jaxmlr._precision import is_single
-from jaxmlr._quadratic import restore, stowed_errors
-from jaxmlr._seal import sealed
+from jaxmlr._quadratic import stowed_errors
+from jaxmlr._seal import restore, sealed
 from jaxmlr._solve.types import Settings
 
 Params = tuple[Array, Array | None]  # coef (m, n), and the intercept (m,) if there is one
@@ -36,7 +36,7 @@ def follow_optimizer(
     landscape: Landscape, coef: Any, intercept: Any, tol: Any, *, optimizer: Any, max_steps: int, settings: Settings
 ) -> Path:
     dtype, ridge = settings.dtype, landscape.ridge.astype(settings.dtype)
-    tol = (1e-5 if is_single(dtype) else 1e-10) if tol is None else tol
+    tol = (1e-4 if is_single(dtype) else 1e-9) if tol is None else tol
 
     def loss(params: Params) -> tuple[Array, Array]:
         coef, intercept = params
@@ -48,7 +48,7 @@ def follow_optimizer(
 
     def arrive(params: Params, optimizer_state: Any) -> _State:
         (value, errors), gradient = jax.value_and_grad(loss, has_aux=True)(params)
-        converged = _is_level(landscape, params, tol)
+        converged = _is_near(landscape, params, tol)
         return _State(params, optimizer_state, value, gradient, errors, converged, landscape.valid & ~converged)
 
     def step(old: _State) -> _State:
@@ -89,12 +89,11 @@ def _start(machine: Machine, landscape: Landscape, coef: Any, intercept: Any, *,
 
 
 @sealed(NO_DERIVATIVE)
-def _is_level(machine: Machine, landscape: Landscape, params: Params, tol: Any) -> Array:
+def _is_near(machine: Machine, landscape: Landscape, params: Params, tol: Any) -> Array:
     landscape, (coef, intercept) = restore((landscape, params), machine)
     moments = landscape.moments
-    steepness, at_zero = landscape.steepness(jax.grad(landscape.loss)(coef)), landscape.steepness_at_zero()
+    distance, size = landscape.distance(jax.grad(landscape.loss)(coef)), landscape.size(coef)
     if intercept is not None:
-        unit = 2 * moments.weight / jnp.sqrt(nonzero(moments.weight))
-        steepness = jnp.hypot(steepness, unit * moments.miss(coef, intercept))
-        at_zero = jnp.hypot(at_zero, unit * (moments.y_origin + moments.y_mean))
-    return steepness <= tol * at_zero
+        distance = jnp.hypot(distance, jnp.sqrt(moments.weight) * moments.miss(coef, intercept))
+        size = jnp.hypot(size, jnp.sqrt(moments.weight) * (moments.y_origin + moments.y_mean))
+    return distance <= tol * size

@@ -31,15 +31,19 @@ def blocked_sums(rows: Rows, machine: Machine) -> Sums:
     return Sums(of_x.x, y, of_x.xx, yx.T, yy)
 
 
-def sum_over_rows(term: Callable[[Array, Array, Array | None], Any], rows: Rows, machine: Machine) -> Any:
-    """Add up `term(u, v, w)` over blocks of this device's rows."""
+def sum_over_rows(
+    term: Callable[[Array, Array, Array | None], Any], rows: Rows, machine: Machine, short_sums: bool = False
+) -> Any:
+    """Add up `term(u, v, w)` over blocks of this device's rows. Short sums round less, and are slower."""
     (d, n), m = rows.x.shape, rows.y.shape[1]
+    cached_rows = max(1024, min(4096, 2**17 // (n + m)))
     if machine.platform != "cpu":
         size, lanes = even_size(d, max(1024, machine.block_elements // ((n + m) * machine.members))), 1
-    else:
-        # One small product runs on one core, so narrow data is cut into lanes that run side by side.
-        lanes = 1 if n + m > 192 or machine.members > 1 or d < 8192 else 4
-        size = even_size(d, max(1024, min(4096, 2**17 // (n + m))) * lanes, lanes) // lanes * lanes
+    elif n + m > 192 or machine.members > 1 or d < 8192:
+        size, lanes = even_size(d, cached_rows), 1
+    else:  # one small product runs on one core, so narrow data is cut into lanes that run side by side
+        lanes = min(d, 4 * cached_rows) // 256 if short_sums else 4
+        size = even_size(d, 4 * cached_rows, lanes) // lanes * lanes
 
     def block(start: Any, fresh: Array | None) -> Any:
         data = read_block(rows, start, size, fresh, machine)
@@ -66,7 +70,7 @@ def _products(rows: Rows, machine: Machine, gram: bool) -> Sums:
         xy, yy = [left @ v for left in lefts], squares(v).sum(0)
         if rows.x_origin is None:
             return None, None, tiles, xy, yy
-        x = [(left if is_mask(w) else left * jnp.sqrt(w)).sum(1).conj() for left in lefts]
+        x = [(left if is_mask(w) else left * jnp.sqrt(w)[None]).sum(1).conj() for left in lefts]
         return x, (v if is_mask(w) else v * jnp.sqrt(w)[:, None]).sum(0), tiles, xy, yy
 
     x, y, tiles, xy, yy = sum_over_rows(term, rows, machine)

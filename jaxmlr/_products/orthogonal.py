@@ -23,8 +23,8 @@ def triangle(rows: Rows, machine: Machine) -> Root:
 
     def absorb(root: Root, start: Any, fresh: Array | None) -> Root:
         u, v, w = read_block(rows, start, size, fresh, machine)
-        # Otherwise XLA hands LAPACK's column order back to all of x, and makes a transposed copy of it.
-        u = with_layout_constraint(u, Layout(major_to_minor=(0, 1)))
+        # Otherwise XLA hands LAPACK's column order back to all the data, and makes a transposed copy of it.
+        u, v = with_layout_constraint((u, v), Layout(major_to_minor=(0, 1)))
         if centred:
             u = jnp.pad(u, ((0, 0), (1, 0)), constant_values=1)
         # The new rows go first: Householder's method is stabler when the zeros of an empty root come last.

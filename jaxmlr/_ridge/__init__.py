@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmlr._arrays import accept, as_array, checked, require_real, require_shared_weights, shapes_only
-from jaxmlr._precision import result_dtype
-from jaxmlr._results import Fit, drop_outputs
+from jaxmlr._arrays import accept, as_array, checked, drop_outputs, require_real, require_shared_weights, shapes_only
+from jaxmlr._machine import Machine
+from jaxmlr._results import Fit
 from jaxmlr._ridge.folds import Folds, make_folds
-from jaxmlr._ridge.held_out import fold_errors, leave_one_out_errors
-from jaxmlr._seal import own_numerics
+from jaxmlr._ridge.held_out import NO_DERIVATIVE, fold_errors, leave_one_out_errors
+from jaxmlr._seal import restore, sealed
 from jaxmlr._solve.derivative import solve
 from jaxmlr._solve.types import Problem, Settings, Solution
 from jaxmlr._stream import device_budget
@@ -76,9 +76,9 @@ def fit_ridge_cv(
     def problem(block: slice) -> Problem:
         return Problem(x, accept("y", y[..., block]) if whole is None else whole, weights)
 
-    settings = Settings(bool(fit_intercept), result_dtype(x.dtype, problem(slice(0, 1)).y.dtype))
+    settings = Settings.of(x.dtype, y.dtype, bool(fit_intercept))
     errors = [_score(problem(block), ridges, split, settings) for block in blocks]
-    errors, chosen = _choose(errors, ridges, bool(per_output))
+    errors, chosen = _choose(errors, ridges, per_output=bool(per_output), dtype=settings.dtype)
     solutions = [_refit(problem(block), chosen[..., block], settings) for block in blocks]
     return _gather(solutions, errors, chosen, one_output, split is not None)
 
@@ -87,23 +87,22 @@ def fit_ridge_cv(
 def _score(problem: Problem, ridges: Any, folds: Folds | None, settings: Settings) -> Array:
     def errors(problem: Problem) -> Array:
         if folds is None:
-            return leave_one_out_errors(problem, ridges, settings=settings)[None]
+            return leave_one_out_errors(problem, ridges, settings=settings)
         return fold_errors(problem, ridges, folds, settings=settings)
 
     return over_problems(errors, problem.x.ndim - 2)(checked(problem)[0])
 
 
-@jax.jit(static_argnums=2)
-@own_numerics()
-def _choose(blocks: list[Array], ridges: Any, per_output: bool) -> tuple[Array, Array]:
-    errors = jnp.concatenate(blocks, -1)
+@jax.jit(static_argnames=("per_output", "dtype"))
+@sealed(NO_DERIVATIVE)
+def _choose(machine: Machine, blocks: list[Any], ridges: Any, *, per_output: bool, dtype: Any) -> tuple[Array, Array]:
+    errors = jnp.concatenate(restore(blocks, machine), -1)
     scores = errors.sum(-3)
     if not per_output:  # an invalid output has no say
         total = jnp.where(jnp.isnan(scores).all(-2, keepdims=True), 0, scores).sum(-1, keepdims=True)
         scores = jnp.broadcast_to(total, scores.shape)
     # An invalid candidate scores NaN, which argmin picks, and then the fit reports it.
-    is_best = jnp.arange(ridges.shape[0])[:, None] == scores.argmin(-2, keepdims=True)
-    return errors, jnp.where(is_best, ridges.astype(errors.dtype)[:, None], 0).sum(-2)
+    return errors.astype(dtype), ridges.astype(dtype)[scores.argmin(-2)]
 
 
 @jax.jit(static_argnums=2)
@@ -116,7 +115,7 @@ def _gather(blocks: list[Solution], errors: Array, chosen: Array, one_output: bo
     solution = jax.tree.map(lambda *parts: jnp.concatenate(parts, chosen.ndim - 1), *blocks)
     chosen, total, errors = (drop_outputs(values, -1, one_output) for values in (chosen, errors.sum(-3), errors))
     return RidgeCVFit._of(
-        solution._replace(origin=blocks[0].origin),
+        solution._replace(centre=blocks[0].centre),
         one_output,
         ridge=chosen,
         cv_errors=total,

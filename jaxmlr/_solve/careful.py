@@ -41,7 +41,7 @@ def factor_carefully(
         targets = scatter.y.T @ u.conj()
     kept = s > 1
     s = jnp.where(kept, s, 1)
-    identified = alive & _outside_null_space(v, s, kept, precision)
+    identified = alive & _outside_null_space(v, s, kept)
     v, targets = v * (kept & alive[:, None]), jnp.where(kept, targets, 0)
 
     rank = kept.sum(dtype=jnp.int32)
@@ -58,13 +58,17 @@ def factor_carefully(
     )
 
 
-def _outside_null_space(v: Array, s: Array, kept: Array, precision: Precision) -> Array:
+def _outside_null_space(v: Array, s: Array, kept: Array) -> Array:
     """Which columns take no part in a dependency, beyond what a unit of noise would feign."""
     n, k = v.shape
     weights = squares(v)
     in_null_space = (weights * ~kept).sum(1)
-    if k < n:  # a thin V leaves out most of the null space
-        in_null_space += jnp.maximum(1 - weights.sum(1) - precision.gram_noise(k), 0)
+    if k < n:
+        # A thin V leaves out most of the null space. One minus a row's weight cancels for the heaviest rows,
+        # so for those the part that V misses is formed.
+        heaviest = lax.top_k(weights.sum(1), k)[1]
+        missed = (jnp.arange(n)[:, None] == heaviest) - v @ v[heaviest].conj().T
+        in_null_space += (1 - weights.sum(1)).at[heaviest].set(squares(missed).sum(0))
     feigned = (weights * kept / s**2).sum(1)
     return in_null_space <= jnp.minimum(feigned, 0.01 / n)
 

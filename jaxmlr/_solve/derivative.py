@@ -45,7 +45,7 @@ def _solve_jvp(settings: Settings, primals: tuple[Problem], tangents: tuple[Prob
     rule = over_problems(functools.partial(_tangents, settings=settings), problem.x.ndim - 2)
     changes = rule(problem, moved, solution) if moved else {}
     if not settings.with_inverse:
-        solution = solution._replace(multiplier=None, inverse=None)
+        solution = solution._replace(origin=None, multiplier=None, inverse=None)
         changes.pop("multiplier", None)
     tangent = zero_from_primal(solution, symbolic_zeros=True)
     if "deviations" in changes:
@@ -151,10 +151,12 @@ def _tangents(problem: Problem, moved: dict[str, Array], solution: Solution, set
         residual = data.v - data.u @ coef.T
         errors, total = (data.total(squares(data.centre(values))) for values in (residual, data.v))
         values = {"errors": errors, "r2": -finite(errors) / nonzero(finite(total))}
-        if solution.origin is not None:
-            level = data.total(residual) / data.weight()
-            values |= {"level": level, "intercept": level - coef @ solution.origin[0].sum(0)}
+        if solution.origin is not None and solution.centre is not None:
+            at_origin = data.total(residual) / data.weight()
+            values["level"] = at_origin + (coef * (solution.centre - solution.origin).sum(1)).sum(1)
+            values["intercept"] = at_origin - coef @ solution.origin[0].sum(0)
         if solution.spread is not None:
+            values["residual_norms"] = jnp.sqrt(nonzero(finite(errors)))
             values["deviations"] = _deviations(data, solution)
         return values
 

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmlr._precision import result_dtype
 from jaxmlr._sharding import Layout
 from jaxmlr._solve.derivative import solve
 from jaxmlr._solve.types import Problem, Settings, Solution
@@ -12,13 +11,13 @@ from jaxmlr._solve.types import Problem, Settings, Solution
 
 def least_squares(problem: Problem, fit_intercept: bool, layout: Layout | None, spread: bool = False) -> Solution:
     """Solve a problem whose ridge (1|m,) and rcond are common to all leading axes."""
-    settings = Settings(fit_intercept, result_dtype(problem.x.dtype, problem.y.dtype), with_spread=spread)
+    settings = Settings.of(problem.x.dtype, problem.y.dtype, fit_intercept)._replace(with_spread=spread)
     if layout is None:
         return _solve_local(problem, settings)
-    settings = settings._replace(sample_axes=layout.samples, output_axes=layout.outputs)
-    each, shared = layout.spec(layout.outputs), layout.spec()
-    own_weights = problem.weights is not None and problem.weights.shape[-1] > 1
-    specs = Solution(*[each] * 7, origin=shared, spread=each if own_weights else shared)  # type: ignore[misc, arg-type]
+    settings = settings._replace(sample_axes=layout.samples)
+    each = layout.spec(layout.outputs)
+    by_weights = each if problem.weights is not None and problem.weights.shape[-1] > 1 else layout.spec()
+    specs = Solution._make([each] * len(Solution._fields))._replace(centre=by_weights, spread=by_weights)  # type: ignore[arg-type]
     return layout.run(lambda shard: _solve_local(shard, settings), problem, specs)
 
 

@@ -1,7 +1,7 @@
 """Far more outputs than inputs, on a CPU: make the columns of x orthonormal once, and project y on them.
 
 A product with orthonormal columns loses nothing in the data's own precision. So y, which is nearly all of
-the work, needs neither widening nor a refining pass, and each block of it is finished while in cache.
+the work, needs no widening, and each block of it is finished while in cache.
 """
 
 import dataclasses
@@ -12,56 +12,65 @@ from jax import Array, lax
 
 from jaxmlr._bits import minus
 from jaxmlr._blocks import even_size, map_blocks, take_block
-from jaxmlr._linalg import finite, nonzero, squares
+from jaxmlr._linalg import column_norms, finite, nonzero, squares
 from jaxmlr._machine import Machine
 from jaxmlr._precision import is_single
 from jaxmlr._products.contract import Rows
 from jaxmlr._products.moments import Moments, row_moments
 from jaxmlr._products.rows import is_mask, root_weigh
-from jaxmlr._solve.report import report, with_extras
-from jaxmlr._solve.single import Solver, is_wide
+from jaxmlr._solve.report import centre_of, report, with_extras
+from jaxmlr._solve.single import Solver
 from jaxmlr._solve.types import Factored, Solution
 
-_LEAST_UNEXPLAINED = 0.02  # below this share of |y|², the error is too small to find by subtraction
+# Shares of |y|² left unexplained, below which the error cannot be found by subtraction, and below which
+# the rounding of the projection shows in the coefficients.
+_NEEDS_RESIDUAL, _NEEDS_REFINING = 0.02, 1e-5
 
 
 def has_many_outputs(d: int, n: int, m: int, machine: Machine) -> bool:
     is_local_cpu = machine.platform == "cpu" and not machine.sample_axes
-    fits_in_scratch = d <= 1 << 14 and d * n <= 1 << 23  # the orthonormal columns are a copy of x
-    return is_local_cpu and fits_in_scratch and m >= max(512, 2 * min(d, n))
-
-
-def can_project(solver: Solver) -> bool:
-    """Whether `solve_many_outputs` pays, and is as accurate as the other solves."""
-    assert solver.rows is not None
-    (d, n), m = solver.rows.x.shape, solver.rows.y.shape[1]
-    # Columns can be refined only for a ridge that is part of their factor.
-    ridge_in_factor = len(solver.ridges) == 1 and not is_wide(d, n, solver.settings.fit_intercept)
-    is_accurate = not solver.precision.refines or solver.ridge is None or ridge_in_factor
-    return has_many_outputs(d, n, m, solver.machine) and is_accurate
+    fits_in_scratch = d <= 1 << 13 and d * n <= 1 << 23  # the orthonormal columns are a copy of x
+    # With few columns the products are cheap in any precision, and QR is harder to match.
+    return is_local_cpu and fits_in_scratch and min(d, n) >= 96 and m >= max(512, 2 * min(d, n))
 
 
 def solve_many_outputs(solver: Solver) -> Solution:
     factored, ridges = factor_inputs(solver), solver.ridges
     projector = Projector.of(solver, factored)
-    dtype = projector.columns.dtype
-    factor = factored.factor.astype(dtype)
+    columns, dtype = projector.columns, projector.columns.dtype
+    factor, x = factored.factor.astype(dtype), finite(projector.moments.scatter.x).astype(dtype)
+    # The columns are orthonormal only to about their condition number times the roundoff.
+    refinements = 1 + (column_norms(x.astype(factored.factor.dtype)) @ jnp.abs(factored.factor).max(1) > 1e6)
 
     def finish(start: Any, moments: Moments, v: Array, targets: Array) -> tuple[Solution, Array]:
-        size = targets.shape[1]
+        size, total = targets.shape[1], moments.scatter.y_squares()
         ridge = ridges if len(ridges) == 1 else take_block(ridges, start, size)
-        fitted = (factored.gains(ridge).T * targets).astype(dtype)
-        coef, total = fitted.T @ factor.T, moments.scatter.y_squares()
-        penalty = 0 if solver.ridge is None else _sum_squares(jnp.sqrt(ridge) * coef.T)
-        errors = total - _sum_squares(jnp.sqrt(factored.gains(ridge)).T * targets) - penalty
-        is_lost = (errors < _LEAST_UNEXPLAINED * total).any()
-        errors = lax.cond(is_lost, lambda: _sum_squares(v - projector.columns @ fitted), lambda: errors)
+        gains = factored.gains(ridge).T
+        fitted = (gains * targets).astype(dtype)
+        coef = factor @ fitted
+        penalty = 0 if solver.ridge is None else _sum_squares(jnp.sqrt(ridge) * coef)
+        errors = total - _sum_squares(jnp.sqrt(gains) * targets) - penalty
+
+        def refine(coef: Array) -> tuple[Array, Array]:
+            residual = v - x @ coef
+            slope = projector.reader @ residual
+            pull = 0 if solver.ridge is None else factored.factor.conj().T @ (ridge * coef)
+            step = (gains * (slope - pull)).astype(dtype)
+            return coef + factor @ step, _sum_squares(residual) - (step.conj() * (slope + pull)).real.sum(0)
+
+        if solver.precision.refines:
+            coef, errors = lax.fori_loop(0, refinements, lambda _, last: refine(last[0]), (coef, errors))
+        else:
+            effort = sum((errors < share * total).any().astype(int) for share in (_NEEDS_RESIDUAL, _NEEDS_REFINING))
+            efforts = (lambda a: (a, errors), lambda a: (a, _sum_squares(v - columns @ fitted)), refine)
+            coef, errors = lax.switch(effort, efforts, coef)
         valid = moments.valid_outputs() & jnp.isfinite(targets).all(0)
         valid &= take_block(jnp.broadcast_to(solver.valid_options, projector.rows.y.shape[1]), start, size)
         rank = factored.rank_under(None if solver.ridge is None else ridge, moments.row_count)
-        return report(moments, coef, errors, rank, valid, solver.settings), coef
+        return report(moments, coef.T, errors, rank, valid, solver.settings)._replace(centre=None), coef.T
 
     solution, coef = projector.map_outputs(finish)
+    solution = solution._replace(centre=centre_of(projector.moments, solver.settings))
     return with_extras(solution, projector.moments, factored, coef, solver.ridge, solver.settings)
 
 
@@ -91,7 +100,7 @@ class Projector(NamedTuple):
     Attributes:
         moments: of x beside one output of zeros; the scatter is the centred rows.
         columns: (d, k) those rows times the factor, in the type in which y is projected.
-        reader: (k, d) the map from y to its targets.
+        reader: (k, d) their adjoint, which takes y to its targets.
     """
 
     rows: Rows
@@ -104,13 +113,10 @@ class Projector(NamedTuple):
     def of(cls, solver: Solver, factored: Factored) -> "Projector":
         rows, moments = solver.rows, row_moments(_without_outputs(solver), solver.machine)
         assert rows is not None
-        columns = reader = finite(moments.scatter.x) @ factored.factor
-        if solver.precision.refines:  # one Newton step towards columns that are exactly orthonormal
-            scaled = jnp.sqrt(solver.ridges[0]) * factored.factor
-            reader = 2 * columns - columns @ (columns.conj().T @ columns + scaled.conj().T @ scaled)
+        columns = finite(moments.scatter.x) @ factored.factor
         stays_single = solver.precision.gram_suffices and is_single(rows.y.dtype) and is_mask(rows.weights)
         dtype = solver.settings.dtype if stays_single else columns.dtype
-        return cls(rows, solver.machine, moments, columns.astype(dtype), reader.conj().T.astype(dtype))
+        return cls(rows, solver.machine, moments, columns.astype(dtype), columns.conj().T.astype(dtype))
 
     def map_outputs(self, finish: Any) -> Any:
         """Join `finish(start, moments, centred y (d, ·), targets (k, ·))` over blocks of outputs."""

@@ -11,20 +11,33 @@ from jaxmlr._solve.types import Factored, Inverse, Settings, Solution, Spread, S
 
 
 def report(moments: Moments, coef: Array, errors: Array, rank: Array, valid: Array, settings: Settings) -> Solution:
-    """The Solution, without its origin. Outputs that are not `valid` (m,) become NaN."""
-    n = coef.shape[1]
-    level = moments.y_mean - coef @ moments.x_mean
-    intercept = (moments.y_origin - coef @ moments.x_origin) + level
+    """The Solution, in which outputs that are not `valid` (m,) are NaN."""
+    n, centre = coef.shape[1], centre_of(moments, settings)
+    from_origin = 0 if centre is None else (centre[0].astype(moments.x_mean.dtype).sum(0) - moments.x_origin)
+    level = moments.y_origin + (moments.y_mean + coef @ (from_origin - moments.x_mean))
+    intercept = (moments.y_origin - coef @ moments.x_origin) + (moments.y_mean - coef @ moments.x_mean)
     errors, total = jnp.maximum(errors, 0), moments.scatter.y_squares()
     r2 = jnp.where(moments.row_count > 0, 1 - errors / nonzero(total), 0)
     rank = jnp.where(valid, rank, 0)
     status = jnp.where(valid, jnp.where(rank < n, Status.RANK_DEFICIENT, Status.OK), Status.INVALID_INPUT)
 
     def shown(values: Array) -> Array:
-        return _narrow(jnp.where(valid, values.T, jnp.nan).T, settings)
+        return _narrow(jnp.where(valid if values.ndim == 1 else valid[:, None], values, jnp.nan), settings)
 
-    coef, intercept, level, errors, r2 = map(shown, (coef, intercept, moments.y_origin + level, errors, r2))
-    return Solution(coef, intercept, level, errors, r2, rank.astype(jnp.int32), status.astype(jnp.int32))
+    residual_norms = shown(jnp.sqrt(errors)) if settings.with_spread else None
+    coef, intercept, level, errors, r2 = map(shown, (coef, intercept, level, errors, r2))
+    rank, status = rank.astype(jnp.int32), status.astype(jnp.int32)
+    return Solution(coef, intercept, level, errors, r2, rank, status, residual_norms, centre)
+
+
+def centre_of(moments: Moments, settings: Settings) -> Array | None:
+    return as_terms(finite(moments.x_origin + moments.x_mean), settings) if settings.fit_intercept else None
+
+
+def as_terms(point: Array, settings: Settings) -> Array:
+    """(..., n) `point` as (..., 1, terms, n) in the results' type, with as many digits as x has."""
+    terms = split(pack(point)) if settings.x_is_finer and is_single(settings.dtype) else (point,)
+    return jnp.stack(terms, -2).astype(settings.dtype)[..., None, :, :]
 
 
 def with_extras(
@@ -40,13 +53,6 @@ def with_extras(
     if settings.with_spread:
         solution = solution._replace(spread=_spread(moments, factored, settings))
     return solution
-
-
-def origin_terms(origin: Array, x_dtype: object, settings: Settings) -> Array:
-    """(..., n) `origin` as the (..., 1, terms, n) of a Solution."""
-    fits = is_single(x_dtype) or not is_single(settings.dtype)
-    terms = (origin,) if fits else split(pack(origin))
-    return jnp.stack(terms, -2).astype(settings.dtype)[..., None, :, :]
 
 
 def _narrow(values: Array, settings: Settings) -> Array:

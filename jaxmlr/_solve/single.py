@@ -1,7 +1,7 @@
 """One problem: try the fast solve, and fall back on the careful one."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,18 +12,28 @@ from jaxmlr._precision import Precision
 from jaxmlr._products.contract import Rows
 from jaxmlr._products.moments import Moments, gram_moments, row_moments, triangle_moments
 from jaxmlr._products.residual import magnitudes, residual_sums
+from jaxmlr._products.rows import rows_of
 from jaxmlr._products.scatter import Gram
 from jaxmlr._solve.careful import factor_carefully
 from jaxmlr._solve.fast import factor_dual, factor_gram, primal_of
 from jaxmlr._solve.rank import shifted_norms
 from jaxmlr._solve.report import report, with_extras
-from jaxmlr._solve.types import Factored, Settings, Solution
+from jaxmlr._solve.types import Factored, Problem, Settings, Solution
 from jaxmlr._transforms import keep_or_redo
 
 
 def is_wide(d: int, n: int, fit_intercept: bool) -> bool:
     """Whether the shape alone rules out full column rank."""
     return d - fit_intercept < n
+
+
+class _Estimate(NamedTuple):
+    """Coefficients (m, n) and their errors (m,), with what they were computed from."""
+
+    moments: Moments
+    factored: Factored
+    coef: Array
+    errors: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +68,15 @@ class Solver:
             ridge, valid = jnp.where(usable, ridge, jnp.where(usable, ridge, 0).max()), valid & usable
         return cls(rows, ridge, rcond, valid, precision, settings, machine)
 
+    @classmethod
+    def for_problem(
+        cls, problem: Problem, settings: Settings, machine: Machine, x_origin: Any = None, y_origin: Any = None
+    ) -> "Solver":
+        """For one problem with weights (d, 1) or None. Origins that are not given are chosen."""
+        rows = rows_of(problem.x, problem.y, problem.weights, settings.fit_intercept, machine, (x_origin, y_origin))
+        precision = Precision.of(problem.x.dtype, settings.dtype, machine)
+        return cls.of(rows, problem.ridge, problem.rcond, precision, settings, machine)
+
     def solve(self, moments: Moments) -> Solution:
         if not self._has_fast_solve(moments):
             return self.careful(moments)
@@ -85,20 +104,26 @@ class Solver:
     def fast(self, moments: Moments) -> tuple[Solution, Array]:
         """A solution, and whether it stands."""
         solve = self._solve_gram if isinstance(moments.scatter, Gram) else self._solve_dual
-        *answer, trusted = solve(moments)
-        return self._report(*answer), trusted
+        estimate, trusted = solve(moments)
+        return self._report(estimate), trusted
 
     def careful(self, moments: Moments) -> Solution:
         moments, factored = self._factor_carefully(moments)
         coef = factored.coef(self.ridges)
-        return self._report(moments, factored, coef, moments.scatter.errors(coef))
+        estimate = _Estimate(moments, factored, coef, moments.scatter.errors(coef))
+        if self.precision.refines and self.rows is not None:
+            refined = self._refine(estimate)
+            in_range = jnp.isfinite(refined.coef).all(1)  # the step squares the units, which QR did not
+            coef, errors = (
+                jnp.where(in_range[:, None], refined.coef, coef),
+                jnp.where(in_range, refined.errors, estimate.errors),
+            )
+            estimate = estimate._replace(coef=coef, errors=errors)
+        return self._report(estimate)
 
     @property
     def ridges(self) -> Array:
         return jnp.zeros(1, self.machine.widest) if self.ridge is None else self.ridge
-
-    def with_ridge(self, ridge: Array) -> "Solver":
-        return dataclasses.replace(self, ridge=ridge)
 
     def without_rows(self) -> "Solver":
         return dataclasses.replace(self, rows=None)
@@ -106,7 +131,8 @@ class Solver:
     def _has_fast_solve(self, moments: Moments) -> bool:
         return self.rows is not None or isinstance(moments.scatter, Gram)
 
-    def _report(self, moments: Moments, factored: Factored, coef: Array, errors: Array) -> Solution:
+    def _report(self, estimate: _Estimate) -> Solution:
+        moments, factored, coef, errors = estimate
         valid = moments.valid_outputs() & self.valid_options
         solution = report(
             moments, coef, errors, factored.rank_under(self.ridge, moments.row_count), valid, self.settings
@@ -123,16 +149,25 @@ class Solver:
         trusted |= ~moments.valid_outputs().any()  # no care can mend bad values
         return factored, trusted & self._squares_in_range(moments)
 
-    def _solve_gram(self, moments: Moments) -> tuple[Any, ...]:
+    def _solve_gram(self, moments: Moments) -> tuple[_Estimate, Array]:
         ridge = self.ridges
         factored, trusted = self._factor_gram(moments, ridge.min(), spectral=len(ridge) > 1)
         coef = factored.coef(ridge)
-        if not self.precision.refines or self.rows is None:
-            explained = (factored.gains(ridge) * squares(factored.targets)).sum(1)
-            penalty = 0 if self.ridge is None else ridge * squares(coef).sum(1)
-            return moments, factored, coef, moments.scatter.yy - explained - penalty, trusted
+        explained = (factored.gains(ridge) * squares(factored.targets)).sum(1)
+        penalty = 0 if self.ridge is None else ridge * squares(coef).sum(1)
+        estimate = _Estimate(moments, factored, coef, moments.scatter.yy - explained - penalty)
+        if self.precision.gram_suffices or self.rows is None:
+            return estimate, trusted
+        if self.precision.refines:
+            return self._refine(estimate), trusted
+        # The coefficients already have all the digits that the results can hold, but a tiny error has not.
+        has_cancelled = estimate.errors < self.precision.gram_limit(coef.shape[1]) * moments.scatter.yy
+        return keep_or_redo(~has_cancelled.any(), estimate, lambda: self._refine(estimate)), trusted
 
-        # One Newton step on the true residual restores the digits that the normal equations lost.
+    def _refine(self, estimate: _Estimate) -> _Estimate:
+        """One Newton step on the true residual restores the digits that the normal equations lost."""
+        assert self.rows is not None
+        (moments, factored, coef, _), ridge = estimate, self.ridges
         offset = moments.y_mean - coef @ moments.x_mean
         total, slope, errors = residual_sums(self.rows, coef, offset, self.machine)
         if self.settings.fit_intercept:
@@ -141,7 +176,7 @@ class Solver:
             moments = moments._replace(y_mean=moments.y_mean + miss)
         step = factored.apply(slope - ridge[:, None] * coef, ridge)
         errors -= (step.conj() * (slope + ridge[:, None] * (coef + step))).real.sum(1)
-        return moments, factored, coef + step, errors, trusted
+        return _Estimate(moments, factored, coef + step, errors)
 
     def _factor_dual(self, moments: Moments, ridge: Array, spectral: bool) -> tuple[Factored, Array]:
         assert self.rows is not None
@@ -152,7 +187,7 @@ class Solver:
         dual, trusted = factor_dual(moments, null_row, ridge, self.rcond, self.precision, self.machine, spectral)
         return dual, trusted | ~moments.valid_outputs().any()
 
-    def _solve_dual(self, moments: Moments) -> tuple[Any, ...]:
+    def _solve_dual(self, moments: Moments) -> tuple[_Estimate, Array]:
         (x, y, _), ridge = moments.scatter, self.ridges
         needs_primal = self.settings.with_inverse or self.settings.with_spread
         least = jnp.zeros_like(ridge[0]) if needs_primal else ridge.min()
@@ -165,7 +200,7 @@ class Solver:
         # The residual is ridge · alpha, and in a row that holds no x, all of y.
         residual = jnp.where(dual.identified, ridge[:, None] * alpha, y.T)
         factored = primal_of(dual, moments) if needs_primal else dual._replace(identified=jnp.zeros(x.shape[1], bool))
-        return moments, factored, coef, squares(residual).sum(1), trusted
+        return _Estimate(moments, factored, coef, squares(residual).sum(1)), trusted
 
     def _squares_in_range(self, moments: Moments) -> Array | bool:
         """Whether every square that vanished or is not finite came from such data, and not from its units."""

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmlr._precision import is_single, result_dtype
+
 
 class Status(enum.IntEnum):
     """How far to trust one row of a result."""
@@ -50,18 +52,22 @@ class Settings(NamedTuple):
     Attributes:
         fit_intercept: whether to centre.
         dtype: the type of the results.
+        x_is_finer: whether x has more digits than single precision.
         with_inverse: whether to return what derivatives need.
         with_spread: whether to return what standard errors need.
         sample_axes: the mesh axes over which the samples are sharded.
-        output_axes: the mesh axes over which the outputs are sharded.
     """
 
     fit_intercept: bool
     dtype: Any
+    x_is_finer: bool
     with_inverse: bool = False
     with_spread: bool = False
     sample_axes: tuple[str, ...] = ()
-    output_axes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, x_dtype: Any, y_dtype: Any, fit_intercept: bool) -> "Settings":
+        return cls(fit_intercept, result_dtype(x_dtype, y_dtype), not is_single(x_dtype))
 
 
 class Factored(NamedTuple):
@@ -154,12 +160,14 @@ class Solution(NamedTuple):
     Attributes:
         coef: (m, n).
         intercept: (m,).
-        level: (m,) the prediction at the origin.
+        level: (m,) the prediction at the centre.
         errors: (m,).
         r2: (m,).
         rank: (m,).
         status: (m,).
-        origin: (1, terms, n) a point near the data, as terms that add up exactly; None without an intercept.
+        residual_norms: (m,) the roots of the errors, which stay in range, if a Spread was asked for.
+        centre: (1|m, terms, n) the mean of x, rounded to a sum of terms; None without an intercept.
+        origin: (1, terms, n) likewise one point for all outputs, if an Inverse was asked for.
         multiplier: (m, n) z with coef = G z, if an Inverse was asked for.
         inverse: if asked for.
         spread: if asked for.
@@ -172,6 +180,8 @@ class Solution(NamedTuple):
     r2: Array
     rank: Array
     status: Array
+    residual_norms: Array | None = None
+    centre: Array | None = None
     origin: Array | None = None
     multiplier: Array | None = None
     inverse: Inverse | None = None
