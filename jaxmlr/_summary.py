@@ -27,7 +27,7 @@ from jaxmlr._inference import Inference, inference_of
 from jaxmlr._machine import Machine
 from jaxmlr._precision import Precision, is_single, own_precision, result_dtype
 from jaxmlr._products.moments import Moments, gram_moments, triangle_moments
-from jaxmlr._products.rows import rows_of
+from jaxmlr._products.origin import rows_of
 from jaxmlr._products.scatter import Gram, Root
 from jaxmlr._quadratic import stowed_errors
 from jaxmlr._results import Fit

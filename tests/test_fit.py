@@ -175,6 +175,13 @@ def test_one_hot_float64_with_many_rows(x64):
     assert_close(result.coef, [np.arange(12) ** 2 - np.mean(np.arange(12) ** 2)], 1e-12)
 
 
+def test_stiff_and_hidden_rows_far_down():
+    x, y = problem(600_011, 3, 1, offset=100)
+    weights = np.r_[np.zeros(300_000), np.ones(300_010), 1e12]
+    x[:300_000] = np.nan
+    assert_fits(jaxmlr.fit(x, y, fit_intercept=True, weights=weights), x, y, fit_intercept=True, weights=weights)
+
+
 def test_rcond_drops_weak_directions():
     x, y = problem(61, 5, 3)
     x[:, 1] = x[:, 0] + 1e-4 * x[:, 1]

@@ -35,8 +35,12 @@ def test_lowers_with_float64_only_where_there_is_any(name, platform):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_scratch_does_not_grow_with_the_rows(dtype, x64):
     def scratch(d):
-        arrays = jax.ShapeDtypeStruct((d, 64), dtype), jax.ShapeDtypeStruct((d, 16), dtype)
-        program = jax.jit(lambda x, y: jaxmlr.fit(x, y, fit_intercept=True)).lower(*arrays).compile()
+        arrays = (
+            jax.ShapeDtypeStruct((d, 64), dtype),
+            jax.ShapeDtypeStruct((d, 16), dtype),
+            jax.ShapeDtypeStruct((d,), dtype),
+        )
+        program = jax.jit(lambda x, y, w: jaxmlr.fit(x, y, fit_intercept=True, weights=w)).lower(*arrays).compile()
         return program.memory_analysis().temp_size_in_bytes
 
     assert scratch(2**26) <= 1.1 * scratch(2**23)  # the larger x has 2^32 elements

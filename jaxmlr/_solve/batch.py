@@ -13,7 +13,8 @@ from jaxmlr._precision import is_complex
 from jaxmlr._products.contract import Rows
 from jaxmlr._products.masked import masked_sums
 from jaxmlr._products.moments import gram_moments
-from jaxmlr._products.rows import at_least_one_row, choose_origin, is_mask
+from jaxmlr._products.origin import at_least_one_row, choose_origin
+from jaxmlr._products.rows import is_mask
 from jaxmlr._seal import sealed
 from jaxmlr._solve.many import has_many_outputs, solve_many_outputs
 from jaxmlr._solve.repair import repair

@@ -11,8 +11,8 @@ from jaxmlr._machine import Machine
 from jaxmlr._precision import Precision
 from jaxmlr._products.contract import Rows
 from jaxmlr._products.moments import Moments, gram_moments, row_moments, triangle_moments
+from jaxmlr._products.origin import rows_of
 from jaxmlr._products.residual import magnitudes, residual_sums
-from jaxmlr._products.rows import rows_of
 from jaxmlr._products.scatter import Gram
 from jaxmlr._solve.careful import factor_carefully
 from jaxmlr._solve.fast import factor_dual, factor_gram, primal_of
@@ -146,6 +146,9 @@ class Solver:
 
     def _factor_gram(self, moments: Moments, ridge: Array, spectral: bool) -> tuple[Factored, Array]:
         factored, trusted = factor_gram(moments, ridge, self.rcond, self.precision, self.machine, spectral)
+        if self.settings.with_spread and self.precision.refines:  # standard errors get no refinement
+            condition = (shifted_norms(moments) ** 2 * squares(factored.factor).sum(1)).sum()
+            trusted &= condition < self.precision.working_eps**-0.375
         trusted |= ~moments.valid_outputs().any()  # no care can mend bad values
         return factored, trusted & self._squares_in_range(moments)
 
