@@ -36,7 +36,7 @@ def sum_over_rows(
 ) -> Any:
     """Add up `term(u, v, w)` over blocks of this device's rows. Short sums round less, and are slower."""
     (d, n), m = rows.x.shape, rows.y.shape[1]
-    cached_rows = max(1024, min(4096, 2**17 // (n + m)))
+    cached_rows = max(1024, min(4096, 2**16 // (n + m)))
     if machine.platform != "cpu":
         size, lanes = even_size(d, max(1024, machine.block_elements // ((n + m) * machine.members))), 1
     elif n + m > 192 or machine.members > 1 or d < 8192:

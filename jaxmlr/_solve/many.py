@@ -24,7 +24,7 @@ from jaxmlr._solve.types import Factored, Solution
 
 # Shares of |y|² left unexplained, below which the error cannot be found by subtraction, and below which
 # the rounding of the projection shows in the coefficients.
-_NEEDS_RESIDUAL, _NEEDS_REFINING = 0.02, 1e-5
+_NEEDS_RESIDUAL, _NEEDS_REFINING = 0.02, 1e-6
 
 
 def has_many_outputs(d: int, n: int, m: int, machine: Machine) -> bool:
@@ -124,7 +124,7 @@ class Projector(NamedTuple):
         d, m = rows.y.shape
         weights = rows.weights if is_mask(rows.weights) else rows.weights.astype(self.machine.widest)
         ones = root_weigh(jnp.ones((d, 1), dtype), weights)
-        size = even_size(m, max(128, 2 * self.machine.block_elements // max(rows.x.shape)), 16)
+        size = even_size(m, max(128, 8 * self.machine.block_elements // max(rows.x.shape)), 16)
 
         def block(start: Any) -> Any:
             part = rows.outputs(start, size)
