@@ -74,8 +74,11 @@ def test_float32_forward_and_reverse(name, option):
 
     forward, reverse = both(point, direction)
     tolerance = 2e-3 if name == "ill-conditioned" else 1e-4
-    floor = np.finfo(np.float32).eps * np.abs(want[0]).max()  # the other fields follow from a float32 change in coef
+    # The other fields are sums over the n inputs, and the errors over the d rows too, of float32 terms that
+    # are as large as the change in coef and that cancel.
+    rounding = np.finfo(np.float32).eps * np.abs(want[0]).sum(1).max()
     for field, got, expected in zip(FIELDS, forward, want, strict=True):
+        floor = rounding * (len(point[0]) ** 0.5 if field == "row_errors" else 1)
         np.testing.assert_allclose(
             got, expected, atol=tolerance * max(1, np.abs(expected).max()) + floor, err_msg=field
         )
