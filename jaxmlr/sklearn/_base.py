@@ -1,27 +1,38 @@
 """What the estimators share: checking the data, keeping a Fit, and predicting from it."""
 
-from typing import Any, NamedTuple
+import contextlib
+import numbers
+from collections.abc import Iterator
+from typing import NamedTuple, NoReturn
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
-from sklearn.utils import Tags, assert_all_finite, check_consistent_length
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils import Tags, assert_all_finite, check_array, check_consistent_length
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxmlr import Fit, Status
 
 # Looking for NaN takes a pass over the data, so it waits until a result shows that there is one.
 _FLOATS = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
 
+# A y this many times its own range away from zero keeps 14 of float32's 24 bits for its variation.
+_LARGEST_OFFSET = 2.0**10
+_SINGLE_RANGE = 1e18  # float32 holds the square of this, and of its inverse
+
 
 class Data(NamedTuple):
-    """x (d, n), y (d, m) and weights (d,) or None, of one type; and whether y came without its m axis."""
+    """x (d, n), y (d, m) and float64 weights (d,) or None; and whether y came without its m axis."""
 
     x: np.ndarray
     y: np.ndarray
     weights: np.ndarray | None
     flat: bool
+
+    @property
+    def is_weightless(self) -> bool:
+        return self.weights is not None and not self.weights.any()
 
 
 class Estimator(BaseEstimator):
@@ -49,20 +60,36 @@ class Estimator(BaseEstimator):
         tags.input_tags.sparse = tags.array_api_support = False
         return tags
 
-    def _accept(self, X: Any, y: Any, sample_weight: Any, reset: bool = True) -> Data:
+    @contextlib.contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """Allow float64, and put every attribute back if the fit fails or is interrupted."""
+        before = dict(vars(self))
+        try:
+            with jax.enable_x64(True):
+                yield
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    def _accept(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None, reset: bool = True) -> Data:
+        """Plain arrays, so that samples pair up by position, as in scikit-learn, whatever their pandas indexes."""
         self._validate_params()
-        x, y = validate_data(self, X, y, reset=reset, validate_separately=(_FLOATS, {**_FLOATS, "ensure_2d": False}))
-        check_consistent_length(x, y)
-        weights = None
-        if sample_weight is not None:
-            weights = _check_sample_weight(sample_weight, x, dtype=x.dtype, ensure_non_negative=True)
-            self._require_finite(X=x[weights == 0], y=y[weights == 0])  # the fit never looks at these rows
-        return Data(x, y.astype(x.dtype, copy=False).reshape(len(y), -1), weights, y.ndim == 1)
+        checks = (_FLOATS, {**_FLOATS, "ensure_2d": False})
+        x, outputs = validate_data(self, X, y, reset=reset, validate_separately=checks)
+        check_consistent_length(x, outputs)
+        flat, outputs = outputs.ndim == 1, outputs.reshape(len(x), -1)
+        weights = None if sample_weight is None else _check_weights(sample_weight, len(x))
+        if weights is not None:
+            self._require_finite(X=x[weights == 0], y=outputs[weights == 0])  # the fit never looks at these samples
+        single = x.dtype == np.float32 and (outputs.dtype == np.float32 or _survives_float32(outputs, weights))
+        return Data(x, outputs.astype(np.float32 if single else np.float64, copy=False), weights, flat)
 
     def _keep(self, fit: Fit, data: Data) -> None:
         """Publish `fit` as the model, or raise if the data were invalid."""
         fit = jax.tree.map(np.array, fit)
-        self._require_valid(fit, data)
+        finite = np.isfinite(fit.coef).all() and np.isfinite(fit.intercept).all()
+        if not finite or (fit.status == Status.INVALID_INPUT).any():
+            self._refuse(data)
         self._fit = fit
         one_row = data.flat or (self._flattens_one_column and len(fit.coef) == 1)
         self.coef_ = (fit.coef[0] if one_row else fit.coef).copy()
@@ -76,10 +103,14 @@ class Estimator(BaseEstimator):
             and bool(np.all(self.intercept_ == self._fit.intercept))
         )
 
-    def _require_valid(self, fit: Fit, data: Data) -> None:
-        if (np.asarray(fit.status) == Status.INVALID_INPUT).any():
-            self._require_finite(X=data.x, y=data.y)
-            raise ValueError(f"X, y or sample_weight is not finite, or too large to square in {data.x.dtype}.")
+    def _refuse(self, data: Data) -> NoReturn:
+        """Say why a result is not finite."""
+        self._require_finite(X=data.x, y=data.y)
+        raise ValueError(f"The fit overflows {data.y.dtype}; rescale X, y or sample_weight.")
+
+    def _require_weight(self, data: Data) -> None:
+        if data.is_weightless:
+            raise ValueError("sample_weight is zero for every sample, which leaves none to fit.")
 
     def _require_finite(self, **arrays: np.ndarray) -> None:
         for name, values in arrays.items():
@@ -91,3 +122,23 @@ class Estimator(BaseEstimator):
             f"jaxmlr's {name} does not support {option}={getattr(self, option)!r}: {why}. "
             f"For that, use sklearn.linear_model.{name}."
         )
+
+
+def _check_weights(values: ArrayLike, d: int) -> np.ndarray:
+    """`values` as (d,) float64, since float32 would turn small weights into zeros."""
+    values = np.full(d, values) if isinstance(values, numbers.Real) else values
+    weights = check_array(
+        values, dtype=np.float64, ensure_2d=False, ensure_non_negative=True, input_name="sample_weight"
+    )
+    if weights.shape != (d,):
+        raise ValueError(f"sample_weight has shape {weights.shape}, but must be {(d,)} or a scalar.")
+    return weights
+
+
+def _survives_float32(y: np.ndarray, weights: np.ndarray | None) -> bool:
+    """Whether float32 can hold the variation of every output, and so the predictions too."""
+    size = np.abs(y).max(0)
+    if not ((size == 0) | ((size > 1 / _SINGLE_RANGE) & (size < _SINGLE_RANGE))).all():
+        return False
+    counted = y if weights is None else y[weights > 0]
+    return not len(counted) or bool((size <= _LARGEST_OFFSET * np.ptp(counted, axis=0)).all())

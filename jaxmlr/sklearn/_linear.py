@@ -1,6 +1,6 @@
 """The estimators with a given penalty, which can also learn in batches."""
 
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ from sklearn import linear_model
 from sklearn.utils import check_array
 from sklearn.utils.metaestimators import available_if
 
-from jaxmlr import Fit, fit, summarize
+from jaxmlr import Fit, Summary, fit, summarize
 from jaxmlr._stream import staged
 from jaxmlr.sklearn._base import Data, Estimator
 
@@ -19,53 +19,66 @@ _DEFAULT_TOL = 1e-6
 class _Incremental(Estimator):
     """`fit` and `partial_fit`, given the subclass's `_ridge`."""
 
+    _summary: Summary
+
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit y (d,) or (d, m) to X (d, n), forgetting any earlier rows. `sample_weight` is (d,) or a scalar."""
-        data = self._accept(X, y, sample_weight)
-        with jax.enable_x64(True):
-            self._keep(fit(data.x, data.y, weights=data.weights, **self._options(data)), data)
-        self.__dict__.pop("_summary", None)
+        """Fit y (d,) or (d, m) to X (d, n), forgetting any earlier samples. `sample_weight` is (d,) or a scalar."""
+        with self._fitting():
+            data = self._accept(X, y, sample_weight)
+            self._require_weight(data)
+            ridge = self._checked_ridge(data)
+            self._keep(fit(data.x, data.y, fit_intercept=self.fit_intercept, weights=data.weights, ridge=ridge), data)
+            self.__dict__.pop("_summary", None)
         return self
 
     def _can_continue(self) -> bool:
         if hasattr(self, "coef_") and not hasattr(self, "_summary"):
             raise AttributeError(
-                "partial_fit cannot continue from fit, which keeps no summary of its rows. "
+                "partial_fit cannot continue from fit, which keeps no summary of its samples. "
                 "Start from a fresh estimator, and give every batch to partial_fit, the first one too."
             )
         return True
 
     @available_if(_can_continue)
     def partial_fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Add a batch of rows. The model is then the one that `fit` gives on all the batches so far.
+        """Add a batch of samples. The model is then the one that `fit` gives on all the batches so far.
 
-        A batch that raises is not added. Parameters may change between batches, and then apply to all the rows.
+        A batch that raises is not added. One whose weights are all zero adds nothing, so the estimator stays unfitted
+        until a sample has weight. Parameters may change between batches, and then apply to all the samples.
         This method is absent after `fit`, which is faster for keeping nothing to continue from.
         """
-        first = not hasattr(self, "_summary")
-        data = self._accept(X, y, sample_weight, reset=first)
-        options = self._options(data)
-        if first:
-            self._usual_length = len(data.x)
-        with jax.enable_x64(True):
-            x, y, weights = staged(data.x, data.y, data.weights, self._usual_length)
-            summary = summarize(x, y, weights=weights)
-            summary = summary if first else self._summary + summary
-            self._keep(summary.fit(**options), data)
-        self._summary: Any = jax.tree.map(np.array, summary)
+        with self._fitting():
+            first = not hasattr(self, "_summary")
+            data = self._accept(X, y, sample_weight, reset=first)
+            ridge = self._checked_ridge(data)
+            if not first and data.y.shape[1] != len(self._fit.coef):
+                raise ValueError(f"y has {data.y.shape[1]} targets, but earlier batches had {len(self._fit.coef)}.")
+            if not data.is_weightless:
+                self._add(data, first)
+            if hasattr(self, "_summary"):
+                self._keep(self._summary.fit(fit_intercept=self.fit_intercept, ridge=ridge), data)
         return self
 
-    def _options(self, data: Data) -> dict[str, Any]:
+    def _add(self, data: Data, first: bool) -> None:
+        if first:
+            self._usual_length = len(data.x)
+        x, y, weights = staged(data.x, data.y, data.weights, self._usual_length)
+        batch = summarize(x, y, weights=weights)
+        self._summary = jax.tree.map(np.array, batch if first else self._summary + batch)
+
+    def _checked_ridge(self, data: Data) -> float | np.ndarray:
         if self.positive:
             raise self._unsupported("positive", "it has no constrained solver")
-        return {"fit_intercept": self.fit_intercept, "ridge": self._ridge(data)}
+        return self._ridge(data)
 
-    def _ridge(self, data: Data) -> Any:
+    def _ridge(self, data: Data) -> float | np.ndarray:
         raise NotImplementedError
 
 
 class LinearRegression(_Incremental, linear_model.LinearRegression):
     """Ordinary least squares, by `jaxmlr.fit`.
+
+    Each row a_k of `coef_` minimises Σ_i w_i (⟨a_k, x_i⟩ + b_k - y_ik)², and ties go to the smallest |a_k|.
 
     Args:
         fit_intercept: whether to fit `intercept_`.
@@ -78,6 +91,18 @@ class LinearRegression(_Incremental, linear_model.LinearRegression):
         coef_: (m, n), or (n,) if y was (d,).
         intercept_: (m,), or a scalar if y was (d,) or no intercept was fitted.
         rank_: the rank of the (centred) inputs.
+        n_features_in_, feature_names_in_: n, and the column names if X had any.
+
+    Raises:
+        ValueError: on fitting, for NaN or infinity, weights that are negative or all zero, shapes that disagree, a
+            model that overflows, or an unsupported option. The estimator is then as it was before the call.
+        TypeError: for sparse X.
+
+    Example:
+        >>> from jaxmlr.sklearn import LinearRegression
+        >>> model = LinearRegression().fit([[0], [1], [2]], [1, 3, 5])
+        >>> print(model.coef_.round(3), model.intercept_.round(3))
+        [2.] 1.0
     """
 
     _flattens_one_column = False
@@ -97,7 +122,9 @@ class LinearRegression(_Incremental, linear_model.LinearRegression):
 
 
 class Ridge(_Incremental, linear_model.Ridge):
-    """Least squares with the penalty alpha |a_k|² on each row of coefficients, by `jaxmlr.fit`.
+    """Least squares with a penalty on the size of the coefficients, by `jaxmlr.fit`.
+
+    Each row a_k of `coef_` minimises Σ_i w_i (⟨a_k, x_i⟩ + b_k - y_ik)² + alpha_k |a_k|².
 
     Args:
         alpha: a scalar, or (m,) for each output.
@@ -110,6 +137,17 @@ class Ridge(_Incremental, linear_model.Ridge):
         intercept_: (m,), or a scalar if y was (d,) or no intercept was fitted.
         n_iter_: (m,) ones, for the one direct solve.
         solver_: "jaxmlr".
+        n_features_in_, feature_names_in_: n, and the column names if X had any.
+
+    Raises:
+        ValueError: as `LinearRegression` does, and for an alpha that is negative or of the wrong length.
+        TypeError: for sparse X.
+
+    Example:
+        >>> from jaxmlr.sklearn import Ridge
+        >>> model = Ridge(alpha=2.0).fit([[0], [1], [2]], [1, 3, 5])
+        >>> print(model.predict([[0], [1], [2]]).round(3))
+        [2. 3. 4.]
     """
 
     def _ridge(self, data: Data) -> np.ndarray:
