@@ -1,6 +1,8 @@
 """Test problems, and answers to them that share no code with the library."""
 
 import contextlib
+import math
+import re
 from unittest import mock
 
 import jax
@@ -88,6 +90,24 @@ def assert_as_good_as_qr(coef, x, y):
     want = refined(x, y) if x.dtype == np.float64 else lstsq(x, y, rcond=1e-15)[0]
     lapack = scipy.linalg.lstsq(x, y, cond=1e-30, lapack_driver="gelsy")[0].T
     assert error(coef, want) <= 4 * max(error(lapack, want), np.finfo(x.dtype).eps)
+
+
+def aligned(values):
+    """A copy that starts on a 64-byte boundary, which JAX reads in place."""
+    spare = np.empty(values.size + 64, values.dtype)
+    start = next(at for at in range(64) if spare[at:].ctypes.data % 64 == 0)
+    spare[start : start + values.size] = values.ravel()
+    return spare[start : start + values.size].reshape(values.shape)
+
+
+def array_shapes(lowered):
+    """The shape of every array in a lowered program, with its axes sorted and those of length one left out."""
+    shapes = (map(int, axes.split("x")[:-1]) for axes in set(re.findall(r"tensor<((?:\d+x)+)", lowered.as_text())))
+    return {tuple(sorted(length for length in shape if length != 1)) for shape in shapes}
+
+
+def largest_array(lowered):
+    return max(map(math.prod, array_shapes(lowered)))
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""The ten laws that every result obeys, each stated once and run over every way in."""
