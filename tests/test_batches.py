@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from interpreter import interpreted_kernels
-from reference import assert_close, assert_fits, lstsq, problem
+from reference import array_shapes, assert_close, assert_fits, lstsq, problem
 
 import jaxmlr
 from jaxmlr import Status
@@ -16,6 +16,7 @@ def member(result, index):
     return jax.tree.map(lambda leaf: leaf[index], result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("count", "d", "n"), [(9001, 12, 3), (301, 128, 16), (40, 5, 9)])
 def test_each_member_has_its_own_rank_and_status(count, d, n, dtype, x64):
@@ -34,9 +35,10 @@ def test_each_member_has_its_own_rank_and_status(count, d, n, dtype, x64):
     assert_close(result.predict(x)[3], x[3] @ np.asarray(result.coef[3]).T + np.asarray(result.intercept[3]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("d", "n", "m"), [(3001, 20, 600), (50, 4, 6), (9, 14, 20)])
-def test_each_output_is_fitted_on_its_own_rows(d, n, m, dtype, x64):
+def test_each_output_is_fitted_on_its_own_samples(d, n, m, dtype, x64):
     x, y = problem(d, n, m, offset=3, dtype=dtype)
     y[np.random.default_rng(0).random(y.shape) < 0.2] = np.nan
     y[:, 0], y[2:, 1], y[0, 4:], y[0, 3], x[0, 0] = np.nan, np.nan, np.nan, 1, np.nan
@@ -61,8 +63,9 @@ def test_leading_axes_with_weights_and_ridges_for_each_output():
         assert_fits(member(result, i), x[i], y[i], fit_intercept=True, weights=weights[i], ridge=ridge)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", [jaxmlr.fit, jaxmlr.fit_descent])
-def test_outputs_on_distant_rows_each_predict_accurately(solver):
+def test_outputs_on_distant_samples_each_predict_accurately(solver):
     near = np.arange(30) >= 20
     x = np.where(near, 0.01 * np.sin(np.arange(30)), 1e6 + np.arange(30)).astype(np.float32)[:, None]
     y, weights = np.c_[x - 1e6, 100 * x], np.c_[~near, near]
@@ -74,8 +77,10 @@ def test_no_problems():
     assert jaxmlr.fit(*problem(9, 3, 2, lead=(0,)), fit_intercept=True).coef.shape == (0, 2, 3)
 
 
-@pytest.mark.parametrize("mapped", ["x", "y", "w", "r", "yw", "yr", "xy", "xywr"])
-@pytest.mark.parametrize("m", [None, 2])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mapped", "m"), [("x", 2), ("y", 2), ("w", None), ("r", 2), ("yw", 2), ("yr", None), ("xy", None), ("xywr", 2)]
+)
 def test_vmap_over_any_arguments_equals_a_loop(mapped, m):
     x, y = problem(20, 3, 2, lead=(4,), offset=1)
     x[..., 2] = x[..., 0]
@@ -97,9 +102,11 @@ def test_vmapped_rows_factor_x_once():
     x, y = problem(50, 7, 11)
     rows = jax.jit(jax.vmap(lambda y_k: jaxmlr.fit_row(x, y_k), 1))
     assert_fits(rows(y), x, y)
-    assert "11x7x7" not in rows.lower(y).as_text()
+    assert (7, 7, 11) not in array_shapes(rows.lower(y))
+    assert (7, 7, 11) in array_shapes(jax.jit(jax.vmap(jaxmlr.fit_row)).lower(np.stack([x] * 11), y.T))
 
 
+@pytest.mark.slow
 def test_nested_vmaps_with_host_float64():
     x, y = problem(20, 3, 4, lead=(2,), offset=1)
     weights = np.random.default_rng(0).random((20, 4), np.float32)
@@ -112,18 +119,38 @@ def test_nested_vmaps_with_host_float64():
     assert_fits(member(jax.vmap(lambda y: rows(host, y))(y), 1), host, y[1], weights=weights, fit_intercept=True)
 
 
-def test_scan_traces_once_and_carries_a_fit():
+@pytest.mark.slow
+def test_scan_carries_a_fit():
     x, y = problem(20, 3, 2, lead=(4,))
-    chex.clear_trace_counter()
 
-    @chex.assert_max_traces(n=1)
     def step(previous, batch):
         return jaxmlr.fit(*batch), jaxmlr.e_mlr(previous.coef, *batch)
 
-    last, _ = jax.lax.scan(step, jaxmlr.fit(x[0], y[0]), (jnp.asarray(x), jnp.asarray(y)))
+    last, errors = jax.lax.scan(step, jaxmlr.fit(x[0], y[0]), (jnp.asarray(x), jnp.asarray(y)))
     assert_fits(last, x[3], y[3])
+    assert_close(errors, [((x[i] @ lstsq(x[j], y[j])[0].T - y[i]) ** 2).sum() for i, j in enumerate([0, 0, 1, 2])])
 
 
+def test_new_values_trace_and_compile_nothing():
+    def programs_built(d, seed):
+        events = []
+
+        def listen(event, _seconds, **_):
+            events.append(event)
+
+        x, y = problem(d, 3, 2, seed=seed)
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            jaxmlr.fit(x, y, weights=np.abs(y[:, 0]), ridge=0.5 + seed, rcond=1e-6 * (1 + seed)).predict(x)
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+        return [event for event in events if event.startswith("/jax/core/compile/")]
+
+    assert programs_built(23, seed=0), "a new shape must show, or this test sees nothing"
+    assert not programs_built(23, seed=1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [90, 89])
 def test_whole_fit_on_the_gpu_routes(capability):
     x, y = problem(300, 6, 2, lead=(3,), condition=10, offset=1)

@@ -12,6 +12,7 @@ from benchmarks.compare import compare
 from benchmarks.suites import SUITES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", [False, True])
 @pytest.mark.parametrize("suite", SUITES)
 def test_every_case_has_jaxmlr_first_and_the_rivals_that_it_names(suite: str, gpu: bool) -> None:
@@ -37,6 +38,7 @@ def test_the_ratio_is_to_the_fastest_accurate_peer() -> None:
     assert compare(rows[:1], Target())["ratio"] is None
 
 
+@pytest.mark.slow
 def test_a_run_gives_json_a_summary_and_a_chart(tmp_path: Path) -> None:
     path = tmp_path / "results.json"
     main(["fit", "--only", "centred tall", "--scale", "0.002", "--json", str(path)])
@@ -49,12 +51,14 @@ def test_a_run_gives_json_a_summary_and_a_chart(tmp_path: Path) -> None:
     assert "<svg" in (tmp_path / "chart.svg").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("only", ["e_mlr with gradient", "missing outputs", "ridge selection, n > d"])
 def test_jaxmlr_agrees_with_the_references(only: str) -> None:
     (case,) = main(["--only", only, "--scale", "0.002", "--ours-only"])["cases"]
     assert case["rows"][0]["accurate"], case
 
 
+@pytest.mark.slow
 def test_a_sharded_fit_exchanges_the_same_bytes_for_any_length() -> None:
     short, long = (size for name, size in probes.exchanged_bytes(0.02).items() if name.startswith("bytes"))
     assert 0 < short == long

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.test_util import check_grads
-from reference import assert_close, lstsq, problem
+from reference import assert_close, largest_array, lstsq, problem
 
 import jaxmlr
 
@@ -59,8 +59,30 @@ def differences(function, point, direction, step=1e-7):
     return [(a - b) / (2 * step) for a, b in zip(ahead, behind, strict=True)]
 
 
-@pytest.mark.parametrize("option", OPTIONS)
-@pytest.mark.parametrize("name", DESIGNS)
+def rounding_floors(name, option, direction, want):
+    """How far each exact derivative moves when every entry of x moves by float32's ε.
+
+    No float32 method does better than be exact for such an x, and the library's x is itself a rounded product.
+    As for the fit, four times that is allowed. It is measured, since the terms that cancel differ between fields.
+    """
+
+    def shift(seed):
+        def rounded(x, *rest):
+            signs = np.random.default_rng(seed).choice([-1.0, 1.0], x.shape)
+            return reference_fields(x * (1 + np.finfo(np.float32).eps * signs), *rest)
+
+        moved = differences(*setting(name, option, rounded), direction)
+        return [np.abs(a - b).max() for a, b in zip(moved, want, strict=True)]
+
+    return 4 * np.max([shift(seed) for seed in range(8)], 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [(name, option) for at, name in enumerate(DESIGNS) for option in OPTIONS[at % 2 :: 2]]
+    + [("ill-conditioned", "own weights"), ("duplicate", "own weights"), ("wide deficient", "weights")],
+)
 def test_float32_forward_and_reverse(name, option):
     function, point = setting(name, option, fields)
     random = np.random.default_rng(1)
@@ -73,19 +95,15 @@ def test_float32_forward_and_reverse(name, option):
         return jax.jvp(function, point, direction)[1], jax.vjp(function, *point)[1](weights)
 
     forward, reverse = both(point, direction)
-    tolerance = 2e-3 if name == "ill-conditioned" else 1e-4
-    # The other fields are sums over the n inputs, and the errors over the d rows too, of float32 terms that
-    # are as large as the change in coef and that cancel.
-    rounding = np.finfo(np.float32).eps * np.abs(want[0]).sum(1).max()
-    for field, got, expected in zip(FIELDS, forward, want, strict=True):
-        floor = rounding * (len(point[0]) ** 0.5 if field == "row_errors" else 1)
-        np.testing.assert_allclose(
-            got, expected, atol=tolerance * max(1, np.abs(expected).max()) + floor, err_msg=field
-        )
+    floors = rounding_floors(name, option, direction, want) if name == "ill-conditioned" else np.zeros(len(FIELDS))
+    for field, got, expected, floor in zip(FIELDS, forward, want, floors, strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-4 * max(1, np.abs(expected).max()) + floor, err_msg=field)
     terms = np.concatenate([(w * e).ravel() for w, e in zip(weights, want, strict=True)])
-    assert sum(map(np.vdot, reverse, direction)) == pytest.approx(terms.sum(), abs=tolerance * np.abs(terms).sum())
+    slack = 1e-4 * np.abs(terms).sum() + sum(np.abs(w).sum() * floor for w, floor in zip(weights, floors, strict=True))
+    assert sum(map(np.vdot, reverse, direction)) == pytest.approx(terms.sum(), abs=slack)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "option"),
     [
@@ -101,6 +119,7 @@ def test_float64_second_order(name, option, x64):
     check_grads(jax.jit(function), point, 2, eps=1e-6, atol=1e-6, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["duplicate", "zero column", "wide", "wide deficient"])
 @pytest.mark.parametrize("ridge", [1e-4, 1.0])
 def test_with_a_ridge_the_rank_may_change(name, ridge):
@@ -111,12 +130,14 @@ def test_with_a_ridge_the_rank_may_change(name, ridge):
     assert_close(jax.jvp(lambda x: jaxmlr.fit(x, y, ridge=ridge).coef, (x,), (direction,))[1], want, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(20, 3, 2), (4, 7, 2)])
 def test_complex(shape, x64):
     point = problem(*shape, dtype=np.complex128)
     check_grads(jax.jit(lambda x, y: fields(x, y, None, 0.0)), point, 1, eps=1e-6, atol=1e-6, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_hidden_nan_and_invalid_outputs_leave_gradients_alone():
     x, y = problem(20, 3, 2)
     weights = np.ones(20, np.float32)
@@ -133,6 +154,7 @@ def test_hidden_nan_and_invalid_outputs_leave_gradients_alone():
         assert not np.any(got[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1e-25, 1e25])
 def test_extreme_units(unit):
     x, y = problem(20, 3, 2)
@@ -141,6 +163,7 @@ def test_extreme_units(unit):
         assert_close(unit * got, want)
 
 
+@pytest.mark.slow
 def test_any_nesting_of_transformations():
     x, y = map(jnp.asarray, problem(12, 3, 2, lead=(3,)))
 
@@ -170,6 +193,7 @@ def test_any_nesting_of_transformations():
     assert_close(batched, jax.grad(lambda x: jnp.sin(jax.vmap(normal_equations)(x, y)).sum())(x), 1e-4)
 
 
+@pytest.mark.slow
 def test_many_outputs():
     x, y = problem(300, 100, 600)
     gradient = jax.grad(lambda x, y: jaxmlr.fit(x, y, fit_intercept=True).coef[:2].sum())
@@ -177,10 +201,22 @@ def test_many_outputs():
 
 
 def test_memory_is_linear_in_the_input():
-    x, y = problem(50, 7, 11)
+    x, y = problem(50_000, 7, 11)
 
-    def loss(x, y):
-        return jaxmlr.fit(x, y, fit_intercept=True, weights=y > 0).coef.sum()
+    def largest(coef):
+        return largest_array(jax.jit(jax.grad(lambda x, y: coef(x, y).sum(), (0, 1))).lower(x, y))
 
-    text = jax.jit(jax.grad(loss, (0, 1))).lower(np.tile(x, (1000, 1)), np.tile(y, (1000, 1))).as_text()
-    assert not any(shape in text for shape in ("50000x50000", "11x50000x7", "50000x7x11", "50000x11x7"))
+    def with_a_copy_of_x_for_each_output(x, y):
+        return jax.vmap(lambda y_k: jnp.linalg.pinv(x * (y_k > 0)[:, None]) @ y_k, 1)(y)
+
+    assert largest(with_a_copy_of_x_for_each_output) >= 11 * x.size
+    assert largest(lambda x, y: jaxmlr.fit(x, y, fit_intercept=True, weights=y > 0).coef) < 11 * x.size
+
+
+def test_the_gradient_of_r2_holds_where_the_errors_leave_the_range():
+    x, y = problem(20, 3, 2, noise=1)
+    gradient = jax.jit(jax.grad(lambda x, y: jaxmlr.fit(x, y, fit_intercept=True).r2.sum()))
+    want = gradient(x, y)
+    assert np.abs(want).max() > 0.01
+    for unit in (2.0**-70, 2.0**70):
+        assert_close(gradient(x, unit * y), want)

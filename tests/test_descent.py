@@ -3,13 +3,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from reference import assert_close, assert_fits, error, lstsq, problem
+from reference import array_shapes, assert_close, assert_fits, error, lstsq, problem
 
 import jaxmlr
 from jaxmlr import Status
 from jaxmlr._descent import landscape
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("ridge", [0.0, np.array([0.1, 3.0])], ids=["plain", "ridges"])
 def test_reaches_the_closed_form_in_any_units(ridge, dtype, x64):
@@ -24,6 +25,7 @@ def test_reaches_the_closed_form_in_any_units(ridge, dtype, x64):
     assert result.history[0] > 2 * errors.sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(60, 8, 2), (6, 15, 2)])
 def test_smallest_solution_from_any_start(shape):
     x, y = problem(*shape)
@@ -34,16 +36,23 @@ def test_smallest_solution_from_any_start(shape):
         assert (result.status == Status.RANK_DEFICIENT).all() and (np.diff(result.history) <= 1e-6).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(61, 9, 2), (9, 61, 2)])
 def test_works_without_a_square_matrix(shape, monkeypatch):
-    monkeypatch.setattr(landscape, "LARGEST_SQUARE", 4)
     x, y = problem(*shape)
     x[:, 1] = 8 * x[:, 0]
+
+    def squares():
+        jax.clear_caches()
+        return {(9, 9), (61, 61)} & array_shapes(jax.jit(jaxmlr.fit_descent).lower(x, y))
+
+    assert squares()
+    monkeypatch.setattr(landscape, "LARGEST_SQUARE", 4)
+    assert not squares()
     assert_fits(jaxmlr.fit_descent(x, y, fit_intercept=True), x, y, fit_intercept=True)
-    text = jax.jit(jaxmlr.fit_descent).lower(x, y).as_text()
-    assert "9x9" not in text and "61x61" not in text
 
 
+@pytest.mark.slow
 def test_leading_axes_own_weights_and_bad_values():
     x, y = problem(40, 3, 3, lead=(2,), offset=2)
     weights = np.random.default_rng(0).integers(0, 3, y.shape)
@@ -54,6 +63,7 @@ def test_leading_axes_own_weights_and_bad_values():
     assert_close(result.predict(x), jaxmlr.fit(x, y, fit_intercept=True, weights=weights).predict(x))
 
 
+@pytest.mark.slow
 def test_too_few_steps_and_a_warm_start():
     x, y = problem(200, 10, 1, condition=100)
     short = jaxmlr.fit_descent(x, y[:, 0], max_steps=3)
@@ -63,13 +73,50 @@ def test_too_few_steps_and_a_warm_start():
     assert_close(resumed.history[0], short.total_error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_small_gradient_in_a_narrow_valley_is_not_convergence(dtype, x64):
     x, y = problem(24, 5, 1, dtype=dtype)
-    weights = np.r_[np.ones(23), 1e10 if dtype == np.float32 else 1e16]
-    result = jaxmlr.fit_descent(x, y, weights=weights)
-    assert result.status == Status.NOT_CONVERGED or error(result.coef, lstsq(x, y, weights=weights)[0]) < 1e-3
+    weights = np.r_[np.ones(23), 1e10]
+    result = jaxmlr.fit_descent(x, y, weights=weights, tol=1e-4)
+    want = lstsq(x, y, weights=weights)[0]
+    assert result.status == Status.OK and error(result.coef, want) < 1e-3
+    # One step reaches the valley's floor, where the gradient has all but vanished.
+    early = jaxmlr.fit_descent(x, y, weights=weights, tol=1e-4, max_steps=1)
+    assert early.history[1] < 1e-6 * early.history[0] and error(early.coef, want) > 0.1
+    assert early.status == Status.NOT_CONVERGED
     assert_close(jaxmlr.fit_descent(1e-10 * x, y, ridge=1e15).coef, (1e-10 * x.T @ y).T / 1e15)
+
+
+@pytest.mark.parametrize(("d", "n", "steps"), [(12, 3, 55), (2, 50, 30), (500, 20, 2000)])
+def test_the_default_number_of_steps_follows_the_size(d, n, steps):
+    assert jax.eval_shape(jaxmlr.fit_descent, *problem(d, n, 2)).history.shape == (steps + 1,)
+
+
+def test_an_offset_in_y_does_not_loosen_convergence():
+    x, y = problem(200, 4, 1)
+    y += 3e5
+    want = lstsq(x, y, fit_intercept=True)[0]
+
+    @jax.jit
+    def descend(rate):
+        return jaxmlr.fit_descent(x, y, fit_intercept=True, optimizer=optax.sgd(rate), max_steps=2000)
+
+    crawling, steady = descend(1e-7), descend(1e-3)
+    assert crawling.status == Status.NOT_CONVERGED and error(crawling.coef, want) > 0.1
+    assert steady.status == Status.NOT_CONVERGED or error(steady.coef, want) < 1e-2
+    conjugate = jaxmlr.fit_descent(x, y, fit_intercept=True)
+    assert conjugate.status == Status.OK and error(conjugate.coef, want) < 1e-5
+
+
+@pytest.mark.slow
+def test_a_start_that_only_has_the_level_right_is_not_the_minimum():
+    x, y = problem(200, 4, 1)
+    y += 3e5
+    level = jaxmlr.fit(0 * x, y, fit_intercept=True)
+    for optimizer in (None, optax.sgd(1e-3)):
+        result = jaxmlr.fit_descent(x, y, fit_intercept=True, init=level, optimizer=optimizer, max_steps=0)
+        assert result.status == Status.NOT_CONVERGED
 
 
 def test_sgd_is_the_textbook_method():
@@ -89,6 +136,7 @@ def test_sgd_is_the_textbook_method():
     assert (result.status == Status.NOT_CONVERGED).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [optax.sgd(3e-3), optax.adam(0.05), optax.lbfgs()], ids=["sgd", "adam", "lbfgs"])
 def test_optimizers_converge_beside_an_invalid_output(optimizer):
     x, y = problem(50, 3, 3)
@@ -98,6 +146,7 @@ def test_optimizers_converge_beside_an_invalid_output(optimizer):
     assert_close(result.coef[:2], lstsq(x, y[:, :2], fit_intercept=True)[0], 2e-4)
 
 
+@pytest.mark.slow
 def test_divergence_is_reported():
     result = jaxmlr.fit_descent(*problem(50, 3, 2), optimizer=optax.sgd(1.0))
     assert (result.status == Status.NOT_CONVERGED).all() and result.steps < 100

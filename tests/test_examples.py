@@ -36,6 +36,7 @@ def test_every_example_has_a_test():
     assert all(f"test_{path.stem}" in globals() for path in EXAMPLES.glob("*.py"))
 
 
+@pytest.mark.slow
 def test_factor_model(example):
     assert example.has_gaps.sum() > 5
     for k, country in enumerate(example.changes):
@@ -43,11 +44,13 @@ def test_factor_model(example):
         assert_allclose(example.t_values[k], expected.tvalues[1:], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_ridge_selection(example):
     assert example.test_error < 0.9 * example.plain_error
     assert example.chosen[3:-3, 3:-3].mean() > 2 * example.chosen[0].mean()
 
 
+@pytest.mark.slow
 def test_streamed_probe(example):
     x, y = (np.concatenate(part).astype(float) for part in zip(*example.batches(example.COPIES), strict=True))
     assert example.summary.count == len(x)
@@ -55,11 +58,13 @@ def test_streamed_probe(example):
     assert max(example.accuracies.values()) > 0.97
 
 
+@pytest.mark.slow
 def test_least_squares_layer(example):
     assert example.after > max(0.94, example.before + 0.1)
     assert example.trained["log_ridge"] != 0
 
 
+@pytest.mark.slow
 def test_descent_curve(example):
     for descent in example.descents.values():
         assert descent.status == Status.OK

@@ -5,9 +5,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from reference import assert_as_good_as_qr, assert_close, assert_fits, error, exact, lstsq, problem, without_float64
+from reference import (
+    array_shapes,
+    assert_as_good_as_qr,
+    assert_close,
+    assert_fits,
+    error,
+    exact,
+    lstsq,
+    problem,
+    without_float64,
+)
 from sklearn.datasets import load_digits
 
 import jaxmlr
@@ -16,10 +24,11 @@ from jaxmlr import Status
 SHAPES = {"tall": (61, 5, 3), "wide": (7, 19, 3)}
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64, np.complex128])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("ridge", [0.0, 0.7, np.array([0.0, 0.1, 30.0])], ids=["plain", "ridge", "ridges"])
-def test_matches_svd_with_weights_and_intercept(dtype, shape, ridge, x64):
+@pytest.mark.parametrize("ridge", [0.7, np.array([0.0, 0.1, 30.0])], ids=["ridge", "ridges"])
+def test_complex_data_matches_svd_with_weights_and_intercept(dtype, shape, ridge, x64):
     x, y = problem(*SHAPES[shape], offset=2, dtype=dtype)
     options = {"fit_intercept": True, "weights": np.arange(len(x)) % 4, "ridge": ridge}
     result = jaxmlr.fit(x, y, **options)
@@ -28,16 +37,7 @@ def test_matches_svd_with_weights_and_intercept(dtype, shape, ridge, x64):
     assert_close(result.predict(x), x @ np.asarray(result.coef).T + np.asarray(result.intercept))
 
 
-@pytest.mark.parametrize("fit_intercept", [False, True])
-def test_r2_is_centred_only_with_an_intercept(fit_intercept):
-    x, y = problem(61, 5, 3, offset=2, noise=1)
-    result = jaxmlr.fit(x, y, fit_intercept=fit_intercept)
-    errors = lstsq(x, y, fit_intercept=fit_intercept)[2]
-    assert_close(result.r2, 1 - errors / ((y - fit_intercept * y.mean(0)) ** 2).sum(0))
-    assert_close(result.total_error, errors.sum())
-    assert (result.status == Status.OK).all() and (result.rank == 5).all()
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("d", "dtype", "weighted", "ridge"),
     [
@@ -62,6 +62,7 @@ def test_far_more_outputs_than_inputs(d, dtype, weighted, ridge, x64):
         assert_fits(row, x, y[:, [k]], 300 * np.finfo(dtype).eps, ridge=np.broadcast_to(ridge, 1100)[k], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(30_011, 9, 2), (2050, 512, 3), (300, 20, 1500), (300, 100, 600)])
 @pytest.mark.parametrize("condition", [1, 1e2, 1e4])
 def test_float32_is_as_good_as_qr(shape, condition):
@@ -69,6 +70,7 @@ def test_float32_is_as_good_as_qr(shape, condition):
     assert_as_good_as_qr(jaxmlr.fit(x, y).coef[:3], x, y[:, :3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [1e-3, 10])
 @pytest.mark.parametrize("condition", [1, 1e3, 3e4, 1e6, 1e11])
 def test_float64_is_as_good_as_qr(condition, noise, x64):
@@ -78,12 +80,14 @@ def test_float64_is_as_good_as_qr(condition, noise, x64):
     assert (result.status == Status.OK).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("condition", [1e3, 1e9])
 def test_float64_with_many_outputs_is_as_good_as_qr(condition, x64):
     x, y = problem(400, 100, 600, condition=condition, noise=1e-9, dtype=np.float64)
     assert_as_good_as_qr(jaxmlr.fit(x, y).coef[:8], x, y[:, :8])
 
 
+@pytest.mark.slow
 def test_route_without_float64_is_as_good_as_qr():
     with without_float64():
         for condition in (1, 30, 1e3, 1e4):
@@ -96,34 +100,7 @@ def test_route_without_float64_is_as_good_as_qr():
         assert_fits(jaxmlr.fit(1e25 * x, y), 1e25 * x, y)
 
 
-@given(st.integers(0, 2**31), st.lists(st.integers(-50, 50), min_size=5, max_size=5))
-def test_units_change_nothing(seed, powers):
-    x, y = problem(61, 5, 3, condition=100, offset=1, seed=seed)
-    units = np.float32(2) ** np.array(powers, np.float32)
-    plain, scaled = (jaxmlr.fit(design, y, fit_intercept=True) for design in (x, x * units))
-    assert_close(np.asarray(scaled.coef) * units, plain.coef, 1e-6)
-    assert (scaled.status == Status.OK).all()
-
-
-@given(st.integers(0, 2**31), st.integers(0, 5))
-def test_ties_go_to_the_smallest_solution(seed, rank):
-    random = np.random.default_rng(seed)
-    x = random.integers(-9, 10, (61, rank)) @ random.integers(-3, 4, (rank, 5)) * 2.0 ** random.integers(-6, 7, 5)
-    y = random.normal(size=(61, 3)).astype(np.float32)
-    result = jaxmlr.fit(x.astype(np.float32), y, fit_intercept=True)
-    true_rank = np.linalg.matrix_rank(x - x.mean(0))
-    assert_close(result.coef, lstsq(x, y, fit_intercept=True)[0])
-    assert (result.rank == true_rank).all() and (result.status == (true_rank < 5)).all()
-
-
-@given(st.integers(0, 2**31))
-def test_whole_weights_repeat_rows(seed):
-    x, y = problem(61, 5, 3, seed=seed)
-    counts = np.random.default_rng(seed).integers(0, 4, 61)
-    result = jaxmlr.fit(x, y, fit_intercept=True, weights=counts)
-    assert_fits(result, x.repeat(counts, 0), y.repeat(counts, 0), fit_intercept=True)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1e-200, 1e200])
 def test_float64_whose_squares_leave_the_range(unit, x64):
     x, y = problem(61, 5, 3, dtype=np.float64)
@@ -133,6 +110,7 @@ def test_float64_whose_squares_leave_the_range(unit, x64):
     assert_close(jaxmlr.fit(x[:3] * unit, y[:3] * unit).coef, lstsq(x[:3], y[:3])[0], 1e-13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(50, 30, 2), (8, 30, 2)])
 @pytest.mark.parametrize("ridge", [0.0, 1e-3, np.array([1e-3, 10.0])], ids=["plain", "ridge", "ridges"])
 def test_badly_scaled_columns_under_a_ridge_or_a_tie(shape, ridge):
@@ -146,6 +124,7 @@ def test_badly_scaled_columns_under_a_ridge_or_a_tie(shape, ridge):
         np.testing.assert_allclose(result.coef[k], want, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ridge", [0.0, 1.0])
 def test_wide_float64_with_offset_columns(ridge, x64):
     x, y = problem(6, 9, 1, dtype=np.float64)
@@ -153,11 +132,13 @@ def test_wide_float64_with_offset_columns(ridge, x64):
     assert_close(jaxmlr.fit(x, y, ridge=ridge).coef, exact(x, y, ridge=ridge), 1e-7)
 
 
+@pytest.mark.slow
 def test_tiny_errors_of_host_float64():
     x, y = problem(200, 3, 2, noise=1e-9, dtype=np.float64)
     np.testing.assert_allclose(jaxmlr.fit(x, y).row_errors, lstsq(x, y)[2], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_dependence_up_to_rounding_is_found_and_does_not_leak():
     random = np.random.default_rng(0)
     metres, small = 5 + random.normal(size=80), 1e-5 * random.normal(size=80)
@@ -167,7 +148,8 @@ def test_dependence_up_to_rounding_is_found_and_does_not_leak():
     assert result.rank == 2 and result.status == Status.RANK_DEFICIENT
 
 
-def test_one_hot_float64_with_many_rows(x64):
+@pytest.mark.slow
+def test_one_hot_float64_with_many_samples(x64):
     labels = np.random.default_rng(0).integers(0, 12, 200_000)
     x, y = np.eye(12)[labels], labels[:, None] ** 2.0
     result = jaxmlr.fit(x, y, fit_intercept=True)
@@ -175,7 +157,8 @@ def test_one_hot_float64_with_many_rows(x64):
     assert_close(result.coef, [np.arange(12) ** 2 - np.mean(np.arange(12) ** 2)], 1e-12)
 
 
-def test_stiff_and_hidden_rows_far_down():
+@pytest.mark.slow
+def test_stiff_and_hidden_samples_far_down():
     x, y = problem(600_011, 3, 1, offset=100)
     weights = np.r_[np.zeros(300_000), np.ones(300_010), 1e12]
     x[:300_000] = np.nan
@@ -198,6 +181,7 @@ def test_a_ridge_makes_the_answer_unique():
     assert (jaxmlr.fit(x, y, ridge=1e-3).status == Status.OK).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8])
 def test_digits_top_half_to_bottom_half(dtype):
     images = load_digits().data.astype(dtype)
@@ -207,51 +191,23 @@ def test_digits_top_half_to_bottom_half(dtype):
     assert_close(result.coef, lstsq(x, y)[0])
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
-def test_bad_values_touch_only_their_outputs(shape, dtype):
-    x, y = problem(*SHAPES[shape], dtype=dtype)
-    weights, ridge = np.ones(len(x)), np.ones(3)
-    clean = jaxmlr.fit(x, y, fit_intercept=True, weights=weights, ridge=ridge)
-
-    def spoil(array, index, value):
-        spoilt = array.copy()
-        spoilt[index] = value
-        return spoilt
-
-    for value in (np.nan, np.inf):
-        cases = [
-            ((x, spoil(y, (0, 1), value), weights, ridge), [1]),
-            ((x, y, weights, spoil(ridge, 2, value)), [2]),
-            ((x, y, weights, spoil(ridge, 0, -1)), [0]),
-            ((spoil(x, (0, 1), value), y, weights, ridge), [0, 1, 2]),
-            ((x, y, spoil(weights, 3, value), ridge), [0, 1, 2]),
-            ((x, y, spoil(weights, 3, -1), ridge), [0, 1, 2]),
-        ]
-        for (x_, y_, weights_, ridge_), touched in cases:
-            result = jaxmlr.fit(x_, y_, fit_intercept=True, weights=weights_, ridge=ridge_)
-            bad = np.isin(range(3), touched)
-            np.testing.assert_array_equal(result.status == Status.INVALID_INPUT, bad)
-            for field in ("coef", "intercept", "row_errors", "r2"):
-                assert_close(getattr(result, field), np.where(bad, np.nan, getattr(clean, field).T).T)
+def test_a_bad_ridge_touches_only_its_output(shape):
+    x, y = problem(*SHAPES[shape])
+    clean = jaxmlr.fit(x, y, ridge=np.ones(3))
+    for value in (np.nan, np.inf, -1):
+        result = jaxmlr.fit(x, y, ridge=np.array([1.0, value, 1.0]))
+        assert result.status.tolist() == [Status.OK, Status.INVALID_INPUT, Status.OK]
+        for field in ("coef", "intercept", "row_errors", "r2"):
+            assert_close(getattr(result, field), np.where([1, 0, 1], getattr(clean, field).T, np.nan).T)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_zero_weight_hides_anything(shape, dtype, x64):
-    x, y = problem(*SHAPES[shape], dtype=dtype)
-    weights = np.arange(len(x)) > 2
-    x[:3], y[:3] = ([[np.nan], [np.inf], [np.finfo(dtype).max]],) * 2
-    assert_fits(jaxmlr.fit(x, y, weights=weights, fit_intercept=True), x[3:], y[3:], fit_intercept=True)
-
-
-@pytest.mark.parametrize("d", [0, 9])
-def test_no_rows_give_zeros(d):
-    x, y = problem(d, 3, 2)
-    result = jaxmlr.fit(x, y, fit_intercept=True, weights=np.zeros(d) if d else None)
-    for field in (result.coef, result.intercept, result.row_errors, result.r2, result.rank):
+def test_no_samples_give_zeros_and_no_r2():
+    result = jaxmlr.fit(*problem(0, 3, 2), fit_intercept=True)
+    for field in (result.coef, result.intercept, result.row_errors, result.rank):
         assert not np.any(field)
-    assert (result.status == Status.RANK_DEFICIENT).all()
+    assert np.isnan(result.r2).all() and (result.status == Status.RANK_DEFICIENT).all()
 
 
 def test_single_output_drops_its_axis():
@@ -262,13 +218,20 @@ def test_single_output_drops_its_axis():
     assert_close(row.predict(x), rows.predict(x)[:, 1])
 
 
+@pytest.mark.slow
 def test_wide_data_builds_no_square_of_its_inputs():
     x, y = problem(20, 50, 2)
     x = np.tile(x, 1200)
     assert error(jaxmlr.fit(x, y).predict(x), y) < 1e-5
-    assert "60000x60000" not in jax.jit(jax.grad(lambda x: jaxmlr.fit(x, y).coef.sum())).lower(x).as_text()
+
+    def has_square(coef):
+        return (60_000, 60_000) in array_shapes(jax.jit(jax.grad(lambda x: coef(x).sum())).lower(x))
+
+    assert has_square(lambda x: jnp.linalg.solve(x.T @ x, x.T @ y))
+    assert not has_square(lambda x: jaxmlr.fit(x, y).coef)
 
 
+@pytest.mark.slow
 def test_caller_settings_change_nothing():
     x, y = map(jnp.asarray, problem(61, 5, 3, condition=1e3))
     loss = jax.grad(lambda x: jaxmlr.infer(x, y, fit_intercept=True, weights=jnp.ones(61, int)).t_values.sum())

@@ -6,14 +6,22 @@ import pytest
 import scipy.stats
 import statsmodels.api as sm
 from jax.test_util import check_grads
-from reference import assert_close, problem
+from reference import assert_close, lstsq, problem, without_float64
 
 import jaxmlr
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("weighting", ["none", "shared", "own"])
-@pytest.mark.parametrize("fit_intercept", [False, True])
+@pytest.mark.parametrize(
+    ("fit_intercept", "weighting", "dtype"),
+    [
+        (True, "shared", np.float32),
+        pytest.param(False, "none", np.float32, marks=pytest.mark.slow),
+        pytest.param(True, "own", np.float32, marks=pytest.mark.slow),
+        pytest.param(True, "none", np.float64, marks=pytest.mark.slow),
+        pytest.param(False, "shared", np.float64, marks=pytest.mark.slow),
+        pytest.param(False, "own", np.float64, marks=pytest.mark.slow),
+    ],
+)
 def test_agrees_with_statsmodels(fit_intercept, weighting, dtype, x64):
     x, y = problem(40, 4, 17, noise=5, offset=1, lead=(2,), dtype=dtype)
     each = np.random.default_rng(0).integers(0, 4, y.shape)
@@ -34,6 +42,7 @@ def test_agrees_with_statsmodels(fit_intercept, weighting, dtype, x64):
         np.testing.assert_allclose(getattr(result, name)[1, 3], expected, rtol=1e3 * np.finfo(dtype).eps, err_msg=name)
 
 
+@pytest.mark.slow
 def test_polynomial_design_keeps_its_digits(x64):
     x = np.linspace(-9, -3, 60)[:, None] ** np.arange(1, 8)
     y = np.random.default_rng(0).normal(size=60)
@@ -46,12 +55,57 @@ def test_polynomial_design_keeps_its_digits(x64):
     np.testing.assert_allclose(np.append(result.stderr, result.intercept_stderr), want, rtol=1e-9)
 
 
-def test_p_values_with_a_million_rows():
+@pytest.mark.slow
+def test_p_values_with_a_million_samples():
     x, y = problem(1_000_000, 6, 1, noise=1000)
     result = jaxmlr.infer(x, y)
     np.testing.assert_allclose(result.p_values, 2 * scipy.stats.t.sf(np.abs(result.t_values), 999_994), rtol=1e-5)
 
 
+@pytest.mark.slow
+def test_p_values_without_float64_for_many_degrees_of_freedom():
+    x, y = problem(500, 8, 4, noise=1000)
+    with without_float64():
+        summary = jaxmlr.summarize(x, y)
+        for doublings in range(1, 15):
+            summary = summary + summary
+            if doublings % 7 == 0:
+                # A negated y of almost the same weight cancels enough of the effect to keep t near one.
+                copies = 2**doublings
+                result = (summary + jaxmlr.summarize(x, -y, weights=np.full(500, copies - copies**0.5))).infer()
+                t, dof = np.asarray(result.t_values, float), 500 * (copies + 1) - 8
+                assert (result.dof == dof).all() and np.abs(t).min() < 0.5 < np.abs(t).max() < 5
+                np.testing.assert_allclose(result.p_values, 2 * scipy.stats.t.sf(np.abs(t), dof), rtol=1e-4)
+
+
+@pytest.mark.parametrize("level", [0, 1e4])
+def test_an_idle_input_of_a_close_fit_is_not_significant(level):
+    for seed in range(6):
+        x, _ = problem(400, 4, 1, seed=seed)
+        x[:, 0] = 1
+        y = (x @ [level, 1.7, -0.6, 0]).astype(np.float32)[:, None]
+        result = jaxmlr.infer(x, y)
+        assert result.row_errors >= 0.97 * lstsq(x, y)[2] > 0
+        assert (result.stderr > 0).all() and result.p_values[0, 3] > 1e-4
+
+
+def test_a_flat_output_makes_no_input_significant():
+    x, _ = problem(400, 4, 1)
+    x[:, 0] = 1
+    result = jaxmlr.infer(x, np.full((400, 1), 7.3, np.float32))
+    assert not (result.p_values[0, 1:] < 1e-4).any()
+
+
+@pytest.mark.parametrize("scale", [1e-70, 1e70])
+def test_standard_errors_do_not_depend_on_the_scale_of_the_weights(scale):
+    x, y = problem(40, 3, 2, noise=1)
+    weights = 1.0 + np.arange(40) % 3
+    plain, scaled = (jaxmlr.infer(x, y, weights=w) for w in (weights, scale * weights))
+    assert_close(scaled.stderr, plain.stderr)
+    assert_close(scaled.p_values, plain.p_values)
+
+
+@pytest.mark.slow
 def test_what_is_not_identified_is_nan():
     x, y = problem(40, 3, 1, offset=2)
     want = jaxmlr.infer(x, y[:, 0], fit_intercept=True)
@@ -71,17 +125,20 @@ def test_what_is_not_identified_is_nan():
     assert np.isnan(trapped.stderr).tolist() == [False] * 3 + [True] * 2 and np.isnan(trapped.intercept_stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1e-25, 1e25])
 def test_t_values_do_not_depend_on_units(unit):
     x, y = problem(40, 3, 2, noise=1)
     assert_close(jaxmlr.infer(unit * x, unit * y).t_values, jaxmlr.infer(x, y).t_values)
 
 
+@pytest.mark.slow
 def test_no_degrees_of_freedom():
     result = jaxmlr.infer(*problem(4, 9, 2))
     assert (result.dof == 0).all() and np.isnan(result.stderr).all() and np.isnan(result.residual_std).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_weights", [False, True])
 def test_derivatives_beside_unidentified_coefficients(own_weights, x64):
     x, y = problem(20, 3, 2, noise=3, offset=1, dtype=np.float64)

@@ -34,6 +34,7 @@ HOLDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_any_container_gives_the_same_fit(holder):
     x, y = HOLDERS[holder](X), HOLDERS[holder](Y)
@@ -44,6 +45,7 @@ def test_any_container_gives_the_same_fit(holder):
     assert_close(jaxmlr.e_mlr(result.coef, x, y, intercept=result.intercept), result.total_error)
 
 
+@pytest.mark.slow
 def test_large_arrays_in_any_order_are_read_but_not_written():
     x, y = problem(50_000, 4, 3, dtype=np.float64)
     x = np.asfortranarray(x)
@@ -51,12 +53,14 @@ def test_large_arrays_in_any_order_are_read_but_not_written():
     assert_fits(jaxmlr.fit(x, y), x, y)
 
 
+@pytest.mark.slow
 def test_masked_entries_are_missing():
     y = np.ma.masked_greater(Y, 90)
     assert (jaxmlr.fit(X, y).status == jaxmlr.Status.INVALID_INPUT).all()
     assert_fits(jaxmlr.fit(X, y, weights=~y.mask), X, Y, weights=~y.mask)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stamps",
     [
@@ -77,6 +81,7 @@ def test_timestamps_keep_their_digits_without_x64(stamps):
     assert jaxmlr.e_lr([1.0], x, stamps + 2) == pytest.approx(160)
 
 
+@pytest.mark.slow
 def test_int64_timestamps_beside_float32_outputs(x64):
     x, y = 1_700_000_000 + np.arange(6)[:, None], np.arange(6, dtype=np.float32)
     assert_close(jaxmlr.fit(x, y, fit_intercept=True).predict(x), y)

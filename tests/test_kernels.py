@@ -98,6 +98,7 @@ def scratch_cache(tmp_path):
         yield tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_every_kernel_fits_the_card(capability, scratch_cache):
     with pretend_card(capability, has_kernels=True):
@@ -110,6 +111,7 @@ def test_every_kernel_fits_the_card(capability, scratch_cache):
                     assert "cp.async.cg" in kernel.asm["ptx"], "loads must be 16 bytes wide, and run ahead"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "trace",
     [
@@ -136,6 +138,7 @@ def test_partial_sums_do_not_grow_with_the_rows():
     assert long.outputs == longer.outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("work", ["tall", "wide", "elimination"])
 def test_jax_triton_lowers_the_call(work):
     from jaxlib import gpu_triton
@@ -159,6 +162,7 @@ def eliminate():
             yield run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [5, 16, 27])
 def test_elimination_inverts_the_cholesky_factor(eliminate, n):
     x, units = np.random.default_rng(0).normal(size=(2, 3 * n, n)), np.geomspace(1e-25, 1e25, n)
@@ -167,6 +171,7 @@ def test_elimination_inverts_the_cholesky_factor(eliminate, n):
     assert not np.tril(factors, -1).any()
 
 
+@pytest.mark.slow
 def test_elimination_marks_each_matrix_that_has_no_factor(eliminate):
     grams = np.tile(np.eye(6) + 1, (5, 1, 1))
     grams[1:, 5, 5] = 0.5, -1, np.nan, np.inf

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.test_util import check_grads
-from reference import assert_close, problem
+from reference import array_shapes, assert_close, problem
 
 import jaxmlr
 
@@ -23,6 +23,7 @@ def test_errors_match_the_formula(seed, weights_shape, dtype):
     assert_close(first, want[:, 0])
 
 
+@pytest.mark.slow
 def test_differentiable_in_every_argument(x64):
     x, y = problem(30, 4, 3, dtype=np.float64)
     check_grads(lambda a, x, y, b, w: jaxmlr.e_mlr(a, x, y, intercept=b, weights=w), (x[:3], x, y, y[0], 1 + y**2), 2)
@@ -35,7 +36,15 @@ def test_zero_weight_hides_nan_from_values_and_gradients():
     loss = jax.value_and_grad(lambda *arrays: jaxmlr.e_mlr(*arrays[:3], weights=arrays[3]), (0, 1, 2, 3))
     clean = loss(coef, x.copy(), y.copy(), weights)
     x[5], y[5], y[6, 1] = np.nan, np.inf, np.nan
-    jax.tree.map(assert_close, loss(coef, x, y, weights), clean)
+    value, (*gradients, in_weights) = loss(coef, x, y, weights)
+    jax.tree.map(assert_close, (value, gradients), (clean[0], list(clean[1][:3])))
+    assert_close(in_weights, np.where(weights > 0, clean[1][3], 0))
+
+
+def test_a_weight_of_zero_has_its_true_derivative():
+    x, y = problem(30, 4, 3)
+    gradient = jax.grad(lambda weights: jaxmlr.e_mlr(x[:3], x, y, weights=weights))(jnp.arange(30.0) % 2)
+    assert_close(gradient, ((x @ x[:3].T - y) ** 2).sum(1))
 
 
 def test_bad_values_touch_only_their_outputs():
@@ -51,7 +60,8 @@ def test_full_precision_by_default_and_no_copy_of_x_for_each_row():
     with jax.default_matmul_precision("bfloat16"):
         text = jax.jit(gradient).lower(x[:3]).as_text()
     assert "HIGHEST" in text and "DEFAULT" not in text
-    assert not any(shape in text for shape in ("3x30x4", "30x4x3", "30x3x4"))
+    assert (3, 4, 30) not in array_shapes(jax.jit(gradient).lower(x[:3]))
+    assert (3, 4, 30) in array_shapes(jax.jit(lambda a: (a[:, None] * x[None]).sum(-1)).lower(x[:3]))
     assert "HIGHEST" not in jax.jit(lambda a: gradient(a, precision="default")).lower(x[:3]).as_text()
 
 

@@ -26,14 +26,15 @@ def shapes(d, n, m):
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "fit")) for name in CALLS])
 def test_lowers_with_float64_only_where_there_is_any(name, platform):
     text = jax.jit(CALLS[name]).trace(*shapes(65_536, 16, 20)).lower(lowering_platforms=(platform,)).as_text()
     assert ("f64" in text) == (platform == "cuda")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_scratch_does_not_grow_with_the_rows(dtype, x64):
+def test_scratch_does_not_grow_with_the_samples(dtype, x64):
     def scratch(d):
         arrays = (
             jax.ShapeDtypeStruct((d, 64), dtype),
@@ -46,6 +47,7 @@ def test_scratch_does_not_grow_with_the_rows(dtype, x64):
     assert scratch(2**26) <= 1.1 * scratch(2**23)  # the larger x has 2^32 elements
 
 
+@pytest.mark.slow
 def test_demonstration(capsys):
     main(["-d", "500", "-n", "4", "-m", "2"])
     output = capsys.readouterr().out

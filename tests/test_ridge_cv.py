@@ -36,6 +36,7 @@ def folds_and_pairs(name, d):
     return {"count": 4, "labels": labels, "loo": "loo"}.get(name, iter(pairs)), pairs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["count", "labels", "time series", "shuffled", "bootstrap", "loo"])
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((45, 6, 3), np.float32), ((22, 40, 3), np.float32), ((22, 14, 3), np.float64)]
@@ -57,6 +58,7 @@ def test_equals_refitting_by_brute_force(name, shape, dtype, x64):
     assert_fits(result, x, y, fit_intercept=True, weights=weights, ridge=np.asarray(result.ridge, float))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["count", "loo"])
 @pytest.mark.parametrize("shape", [(24, 8, 1), (10, 16, 1)])
 def test_whatever_the_units_with_duplicate_and_rare_columns(shape, name):
@@ -72,8 +74,9 @@ def test_whatever_the_units_with_duplicate_and_rare_columns(shape, name):
     np.testing.assert_allclose(jaxmlr.fit_ridge_cv(x, y[:, 0], RIDGES, folds=folds).cv_errors, want, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "outlier", "weight"), [(np.float32, 1e4, 1e8), (np.float64, 1e5, 1e10)])
-def test_leave_one_out_with_a_row_of_high_leverage(dtype, outlier, weight, x64):
+def test_leave_one_out_with_a_sample_of_high_leverage(dtype, outlier, weight, x64):
     x, y = problem(30, 3, 1, noise=1, dtype=dtype)
     odd, pairs = np.arange(30) == 5, list(LeaveOneOut().split(x))
     for design, weights in (
@@ -86,6 +89,16 @@ def test_leave_one_out_with_a_row_of_high_leverage(dtype, outlier, weight, x64):
         )
 
 
+@pytest.mark.parametrize("spike", [1e4, 1e7, 1e10])
+def test_leave_one_out_when_one_entry_is_all_of_a_column(spike, x64):
+    x, y = problem(30, 3, 1, noise=1, dtype=np.float64)
+    x[:, 2] = spike * (np.arange(30) == 11)
+    ridges, pairs = RIDGES[1:4], list(LeaveOneOut().split(x))
+    result = jaxmlr.fit_ridge_cv(x, y, ridges, folds="loo", fit_intercept=True)
+    np.testing.assert_allclose(result.cv_errors, brute_force(x, y, ridges, pairs, None, True).sum(0), rtol=1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1e-25, 1e25])
 def test_the_choice_does_not_depend_on_the_units_of_y(unit):
     x, y = problem(45, 6, 3, noise=2)
@@ -94,6 +107,7 @@ def test_the_choice_does_not_depend_on_the_units_of_y(unit):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("d", [150, 400])
 def test_far_more_outputs_than_inputs(d):
     x, y = problem(d, 110, 600, noise=3, offset=1)
@@ -104,8 +118,9 @@ def test_far_more_outputs_than_inputs(d):
     assert np.isnan(result.cv_errors[:, 0]).all() and result.status[0] == Status.INVALID_INPUT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folds", [3, "loo"])
-def test_blocks_of_rows_and_host_outputs_change_nothing(folds, monkeypatch):
+def test_blocks_of_samples_and_host_outputs_change_nothing(folds, monkeypatch):
     x, y = problem(2500, 3, 701, noise=20)
     ridges = np.geomspace(1, 1e4, 9)
     whole = jaxmlr.fit_ridge_cv(x, y, ridges, folds=folds, fit_intercept=True, per_output=False)
@@ -134,7 +149,7 @@ def test_leading_axes_under_jit_and_an_invalid_output():
         ({"folds": 1}, "between 2 and"),
         ({"folds": "all"}, "loo"),
         ({"folds": np.zeros(10)}, "only one label"),
-        ({"folds": [0, 1]}, "one for each row"),
+        ({"folds": [0, 1]}, "one for each sample"),
         ({"folds": [([0, 1], [10])]}, "indices or masks"),
         ({"ridges": []}, "at least one candidate"),
         ({"weights": np.ones((10, 2))}, "weights for each output"),

@@ -96,6 +96,7 @@ def member(tree, axes, index):
     return type(tree)(*(a if axis is None or a is None else a[index] for a, axis in zip(tree, axes, strict=True)))
 
 
+@pytest.mark.slow
 class TestContract:
     @pytest.mark.parametrize(
         ("shape", "options"),
@@ -192,6 +193,7 @@ class TestContract:
             assert_sums([part[i, j] for part in sums], member(member(rows, outer, i), inner, j))
 
 
+@pytest.mark.slow
 class TestDigits:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -231,6 +233,7 @@ class TestDigits:
         assert chunks * (3 * chunk + 36 * n) * (n + width) < 3 << 30
 
 
+@pytest.mark.slow
 def test_digits_on_a_card_with_slow_float64():
     rows = make_rows(300, 50, 3)
     with interpreted_kernels(89) as ran:
@@ -278,11 +281,15 @@ def test_problems_that_share_x_share_its_sums(centred):
     assert_sums(sums._replace(y=y, xy=sums.xy.reshape(3, 6), yy=sums.yy.ravel()), rows)
 
 
-@pytest.mark.parametrize("shape", [(1 << 22, 64, 16), (1 << 18, 4096, 1024)])
-def test_lowering_for_cuda_needs_no_card(shape):
+@pytest.mark.parametrize(("shape", "in_digits"), [((1 << 22, 64, 16), False), ((1 << 18, 4096, 1024), True)])
+def test_lowering_for_cuda_needs_no_card(shape, in_digits, monkeypatch):
+    monkeypatch.setattr(card, "current", lambda: card.Card(90, False))
     rows = abstract_rows(*shape)
     route = jax.jit(nvidia.choose_route(rows, CUDA), static_argnums=1)
-    route.trace(rows, CUDA).lower(lowering_platforms=("cuda",))
+    text = route.trace(rows, CUDA).lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert any("xf64>" in line for line in products)
+    assert any("xi8>" in line for line in products) == in_digits
 
 
 def test_triton_is_not_imported_until_a_kernel_is_needed():

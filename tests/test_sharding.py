@@ -62,6 +62,7 @@ def data():
     return x, y, jax.jit(everything)(x, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_explicit_meshes_never_gather_x(layout, data):
     *arrays, want = data
@@ -74,6 +75,7 @@ def test_explicit_meshes_never_gather_x(layout, data):
         assert largest_exchange(jax.jit(program).lower(x, y)) < D // 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_eager_calls_on_deficient_weighted_data(axis_type, dtype, x64):
@@ -105,6 +107,7 @@ def test_weights_for_each_output_and_inference():
     assert_close(got.predict(x), want.predict(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["samples", "problems"])
 def test_auto_meshes_under_jit(layout, data):
     *arrays, want = data
@@ -112,6 +115,7 @@ def test_auto_meshes_under_jit(layout, data):
     jax.tree.map(lambda a, b: assert_close(a, b, 1e-4), got, want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 def test_inside_shard_map(axis_type, data):
     *arrays, want = data
@@ -122,6 +126,7 @@ def test_inside_shard_map(axis_type, data):
     jax.tree.map(lambda a, b: assert_close(a, b, 1e-4), got, want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_context", [False, True])
 def test_vmap_over_a_sharded_axis(in_context, data):
     *arrays, want = data
@@ -133,6 +138,7 @@ def test_vmap_over_a_sharded_axis(in_context, data):
         assert largest_exchange(rows.lower(*shards)) < D // 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 def test_other_solvers_accept_sharded_data(axis_type):
     x, y = problem(80, N, M, lead=(2,))
@@ -142,6 +148,7 @@ def test_other_solvers_accept_sharded_data(axis_type):
         assert_close(jaxmlr.fit_ridge_cv(*shards, [1.0]).coef, jaxmlr.fit(x, y, ridge=1.0).coef)
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

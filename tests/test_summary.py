@@ -20,13 +20,14 @@ DATA = Path(__file__).parent / "data"
 
 
 def scanned(x, y):
-    """The summary of (batches, rows, ·) arrays, carried through a scan."""
+    """The summary of (batches, samples, ·) arrays, carried through a scan."""
     empty = summarize(x[0, :0], y[0, :0])
     return jax.jit(lambda x, y: jax.lax.scan(lambda total, xy: (total + summarize(*xy), None), empty, (x, y))[0])(x, y)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**31), st.sampled_from([np.float32, np.float64]), st.booleans())
-def test_any_split_and_order_gives_the_fit_on_all_rows(seed, dtype, fit_intercept):
+def test_any_split_and_order_gives_the_fit_on_all_samples(seed, dtype, fit_intercept):
     x, y = problem(40, 4, 2, offset=3, dtype=dtype, seed=seed)
     random = np.random.default_rng(seed)
     weights, owner = random.random(40), random.integers(0, 6, 40) ** 2 // 5
@@ -37,6 +38,7 @@ def test_any_split_and_order_gives_the_fit_on_all_rows(seed, dtype, fit_intercep
     assert_fits(total.fit(**options), x, y, weights=weights, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_a_thousand_merges_with_drift_and_a_dead_column(dtype):
     x, y = problem(8000, 5, 2, condition=10)
@@ -50,18 +52,21 @@ def test_a_thousand_merges_with_drift_and_a_dead_column(dtype):
     assert_close(result.predict(x), jaxmlr.fit(x, y, fit_intercept=True).predict(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batches", [4, 1000])
 def test_ill_conditioned_float64(batches, x64):
     x, y = problem(1000, 6, 3, condition=1e9, noise=1e-6, dtype=np.float64)
     assert_as_good_as_qr(scanned(x.reshape(batches, -1, 6), y.reshape(batches, -1, 3)).fit().coef, x, y)
 
 
+@pytest.mark.slow
 def test_without_float64():
     x, y = problem(1000, 6, 3, condition=1e3, noise=1e-3)
     with without_float64():
         assert_as_good_as_qr(scanned(x.reshape(4, -1, 6), y.reshape(4, -1, 3)).fit().coef, x, y)
 
 
+@pytest.mark.slow
 def test_keeps_its_precision_and_range():
     x, y = problem(40, 4, 2, dtype=np.float64)
     double = jax.jit(operator.add)(summarize(x[:9], y[:9]), summarize(x[9:], y[9:]))
@@ -74,6 +79,7 @@ def test_keeps_its_precision_and_range():
         assert_fits(mixed.fit(), x, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_infer_and_e_mlr_match_the_functions(dtype):
     x, y = problem(40, 4, 1, noise=3, offset=2, lead=(2,), dtype=dtype)
@@ -88,17 +94,34 @@ def test_infer_and_e_mlr_match_the_functions(dtype):
         assert_close(*pair)
 
 
+@pytest.mark.slow
 def test_weighted_batch_of_several_blocks():
     x, y = problem(4096, 64, 16)
     assert_fits(summarize(x, y, weights=np.ones(4096, np.float32)).fit(), x, y)
 
 
+@pytest.mark.slow
 def test_bad_values_outlive_merges():
     x, y = problem(40, 4, 2)
     y[0, 1] = np.nan
     assert (summarize(x, y) + summarize(x[1:], y[1:])).fit().status.tolist() == [Status.OK, Status.INVALID_INPUT]
     negative = summarize(x[1:], y[1:], weights=np.arange(39) - 1) + summarize(x[1:], y[1:])
     assert (negative.fit().status == Status.INVALID_INPUT).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "combine",
+    [jnp.add, jnp.subtract, lambda a, b: (a + b) / 2, lambda a, _: 2 * a],
+    ids=["sum", "gap", "mean", "twice"],
+)
+def test_arithmetic_on_the_leaves_is_refused(combine, dtype):
+    first, second = (summarize(*problem(40, 4, 2, dtype=dtype, seed=seed)) for seed in range(2))
+    try:
+        status = jax.tree.map(combine, first, second).fit().status
+    except (TypeError, ValueError):
+        return
+    assert (status == Status.INVALID_INPUT).all()
 
 
 def test_clear_errors():
@@ -139,6 +162,7 @@ def test_progress_bar_is_optional(capsys, monkeypatch):
     assert summarize_stream(batches).count == 120 and not capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_fit_streams_a_mapped_file(tmp_path, monkeypatch):
     x, y = problem(3000, 4, 2, offset=1)
     np.save(tmp_path / "x.npy", x)
