@@ -75,7 +75,7 @@ class Data(NamedTuple):
 
 
 def generate(spec: Spec) -> Data:
-    """Gaussian rows, mixed by a rotation so that scaling the columns cannot cure the conditioning."""
+    """Gaussian samples, mixed by a rotation so that scaling the columns cannot cure the conditioning."""
     rng = np.random.default_rng(0)
     lead = (spec.batch,) if spec.batch else ()
 

@@ -19,13 +19,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jaxmlr
 from benchmarks import reference
 from benchmarks.data import Spec, generate, widened
-from benchmarks.jobs.fits import BATCH_ROWS
+from benchmarks.jobs.fits import BATCH_SAMPLES
 from benchmarks.libraries import process_bytes
 from benchmarks.measure import relative_error
 
 Facts = dict[str, Any]
 
-_BATCH = Spec(BATCH_ROWS, 64, 16)
+_BATCH = Spec(BATCH_SAMPLES, 64, 16)
 _MIB = 2**20
 _DEVICES = 8
 _COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\(")
@@ -85,7 +85,7 @@ def _exchanged_bytes(scale: float) -> Facts:
     fit = jax.jit(functools.partial(jaxmlr.fit, fit_intercept=True))
     facts = {}
     for batches in (1, 16):
-        spec = _BATCH.but(d=_DEVICES * max(1024, int(batches * BATCH_ROWS * scale)))
+        spec = _BATCH.but(d=_DEVICES * max(1024, int(batches * BATCH_SAMPLES * scale)))
         x, y = (jax.ShapeDtypeStruct((spec.d, width), spec.dtype, sharding=rows) for width in (spec.n, spec.m))
         collectives = _COLLECTIVE.findall(fit.lower(x, y).compile().as_text())
         facts[f"bytes exchanged at {spec}"] = sum(_bytes_in(shapes) for shapes, _ in collectives)

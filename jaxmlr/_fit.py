@@ -1,16 +1,46 @@
-"""The closed form."""
+"""The closed form: factor x once, solve one row of A, and vmap that over the outputs."""
 
 import jax
-import numpy as np
+import jax.numpy as jnp
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxmlr._arrays import accept_problem, as_array, checked
+from jaxmlr._inputs.arrays import accept
+from jaxmlr._inputs.problem import Data, Problem, accept_ridge, check_shape, checked, read_data
+from jaxmlr._jax.bits import Numbers
+from jaxmlr._jax.programs import program
+from jaxmlr._moments.moments import Moments
+from jaxmlr._moments.source import Source
 from jaxmlr._results import Fit
-from jaxmlr._seal import own_numerics
-from jaxmlr._sharding import Layout, layout_of
-from jaxmlr._solve.entry import least_squares
-from jaxmlr._solve.types import Problem
-from jaxmlr._stream import summarize_host_rows, too_large_for_device
+from jaxmlr._solve.factor import Factor
+from jaxmlr._solve.factorize import factorize
+from jaxmlr._solve.options import Options, Settings
+from jaxmlr._solve.refine import refine
+from jaxmlr._solve.report import Solved
+from jaxmlr._transforms.entry import solve_everywhere
+from jaxmlr._transforms.sharding import Layout, layout_of
+from jaxmlr._transforms.stowed import solve_stowed
+from jaxmlr._transforms.stream import measure_in_batches, should_stream
+
+
+def solve_rows(source: Source, least_ridge: Array, options: Options) -> Solved:
+    """Every row of A, from the moments of one problem: `source` holds XᴴWX and XᴴWY, summed in float64."""
+    factor = factorize(source, least_ridge, options)  # the work on x, once
+    ridges = jnp.broadcast_to(options.ridges, factor.targets.shape[1])
+    coef = jax.vmap(solve_row, (None, 1, 0))(factor, factor.targets, ridges)
+    return Solved(source.moments, factor, refine(source, factor, coef, options), options)
+
+
+def solve_row(factor: Factor, target: Array, ridge: Array) -> Array:
+    """One row: a = (XᴴWX + ridge)⁻¹ XᴴW y, where the inverse is F diag(gains) Fᴴ and `target` is Fᴴ XᴴW y."""
+    return factor.columns.times(factor.gains(ridge) * target)
+
+
+@program
+def _fit(problem: Problem, *, settings: Settings, layout: Layout | None) -> Fit:
+    problem, one_output = checked(problem)
+    solution = solve_everywhere(solve_rows, problem, settings, layout)
+    return Fit._of(solution, one_output, total_error=solution.rows.error.sum(-1))  # E_MLR = Σ_k E_LR(a_k)
 
 
 def fit(
@@ -28,19 +58,26 @@ def fit(
     |a_k|. The result is that of `fit_row` vmapped over the columns of y, with the work on x done once.
 
     Args:
-        x: (..., d, n) inputs. Leading axes are independent problems.
+        x: (..., d, n) inputs, as an array or a data frame. Leading axes are independent problems.
         y: (..., d, m) outputs, or (..., d) for a single one.
         fit_intercept: whether to fit b, which is never penalised.
-        weights: (..., d), or (..., d, m) for each output. A zero removes the row, whatever it holds.
+        weights: (..., d), or (..., d, m) for each output. A zero removes the sample, whatever it holds.
         ridge: a scalar, or (m,) for each output.
         rcond: the relative noise in each column of x, below which a direction is dropped. The default is
-            16 roundings: float32's for half and single precision, and otherwise float64's.
+            16 roundings of that column or of the results, whichever is coarser.
+
+    Returns:
+        A `Fit`, differentiable in x, y, the weights and the ridge. Each row's status is OK if it is as accurate as
+        QR, RANK_DEFICIENT if a direction was dropped, or INVALID_INPUT, with NaN results, if a bad value touches it.
+
+    Example:
+        >>> x = [[0, 0], [1, 0], [0, 1], [1, 1]]
+        >>> y = [[1, 1], [3, 5], [4, 6], [6, 10]]
+        >>> result = jaxmlr.fit(x, y, fit_intercept=True)
+        >>> result.coef.round(3).tolist(), result.intercept.round(3).tolist()
+        ([[2.0, 3.0], [4.0, 5.0]], [1.0, 1.0])
     """
-    x, y, weights = as_array("x", x), as_array("y", y), as_array("weights", weights)
-    if too_large_for_device(x, y, weights, ridge, rcond):
-        return summarize_host_rows(x, y, weights).fit(fit_intercept=fit_intercept, ridge=ridge, rcond=rcond)
-    problem = accept_problem(x, y, weights, ridge, rcond)
-    return _fit(problem, bool(fit_intercept), layout_of(problem))
+    return _fit_data(read_data(x, y, weights), fit_intercept, ridge, rcond)
 
 
 def fit_row(
@@ -52,21 +89,41 @@ def fit_row(
     ridge: ArrayLike = 0.0,
     rcond: ArrayLike | None = None,
 ) -> Fit:
-    """Find one row of A: the regression of the single output `y_k` (..., d) on `x` (..., d, n).
+    """Find one row of A: the a that minimises E_LR(a) + ridge |a|², for a single output.
 
-    The options are those of `fit`. Under `vmap` over outputs, x is still factored only once.
+    Under `vmap` over the outputs, x is still factored only once, so that costs what `fit` does.
+
+    Args:
+        x: (..., d, n) inputs.
+        y_k: (..., d) the output.
+        fit_intercept, weights, ridge, rcond: as for `fit`.
+
+    Returns:
+        A `Fit` with no axis for the outputs. Its status means what it does for `fit`.
+
+    Example:
+        >>> jaxmlr.fit_row([[1, 0], [0, 2], [1, 2]], [3, 1, 4]).coef.round(3).tolist()
+        [3.0, 0.5]
     """
-    x, y_k = as_array("x", x), as_array("y_k", y_k)
-    if np.ndim(x) >= 2 and np.shape(y_k) != np.shape(x)[:-1]:
-        raise ValueError(
-            f"y_k has shape {np.shape(y_k)}, but must be {np.shape(x)[:-1]} for x of shape {np.shape(x)}; "
-            "for several outputs use fit."
-        )
-    return fit(x, y_k, fit_intercept=fit_intercept, weights=weights, ridge=ridge, rcond=rcond)
+    data = read_data(x, y_k, weights)
+    if data.x.ndim >= 2:
+        check_shape("y_k", data.y, data.x.shape[:-1], f"for x of shape {data.x.shape}; for several outputs use fit")
+    return _fit_data(data, fit_intercept, ridge, rcond)
 
 
-@jax.jit(static_argnums=(1, 2))
-@own_numerics()
-def _fit(problem: Problem, fit_intercept: bool, layout: Layout | None) -> Fit:
-    problem, one_output = checked(problem)
-    return Fit._of(least_squares(problem, fit_intercept, layout), one_output)
+def _fit_data(data: Data, fit_intercept: bool, ridge: ArrayLike, rcond: ArrayLike | None) -> Fit:
+    settings = Settings.of(data, fit_intercept)
+    if should_stream(data, ridge, rcond):
+        arrays = measure_in_batches(data, settings), accept_ridge(ridge), accept("rcond", rcond)
+        return fit_moments(*arrays, settings=settings, one_output=data.y.ndim == 1)._finished(data.labels)
+    problem = data.problem(ridge, rcond)
+    return _fit(problem, settings=settings, layout=layout_of(problem))._finished(data.labels)
+
+
+@program
+def fit_moments(
+    moments: Moments, ridge: Numbers | None, rcond: Numbers | None, *, settings: Settings, one_output: bool
+) -> Fit:
+    """The Fit to samples of which only stowed moments are left."""
+    solution = solve_stowed(solve_rows, moments, ridge, rcond, settings)
+    return Fit._of(solution, one_output, solution.rows.error.sum(-1))

@@ -2,22 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxmlr._arrays import accept, accept_problem, check_shape, checked
-from jaxmlr._bits import Packed
-from jaxmlr._blocks import even_size, map_blocks, take_block
-from jaxmlr._linalg import finite, squares
-from jaxmlr._machine import Machine
-from jaxmlr._precision import real_dtype, result_dtype, working_dtype
-from jaxmlr._seal import own_numerics, sealed
-from jaxmlr._solve.types import Problem
-from jaxmlr._transforms import has_moved, over_problems
+from jaxmlr._backends import plan
+from jaxmlr._inputs.arrays import accept
+from jaxmlr._inputs.problem import Problem, check_shape, checked, read_data
+from jaxmlr._jax.batching import has_moved, over_problems
+from jaxmlr._jax.bits import Numbers, Packed
+from jaxmlr._jax.blocks import Index, map_blocks, take_block
+from jaxmlr._jax.dtypes import real_dtype, result_dtype
+from jaxmlr._jax.linalg import squares, zero_if_bad
+from jaxmlr._jax.machine import Machine
+from jaxmlr._jax.programs import own_numerics, program
+from jaxmlr._jax.seal import sealed
 
 Precision = lax.PrecisionLike
 
@@ -40,11 +42,18 @@ def e_lr(
         intercept: (...) b.
         weights: (..., d). A zero removes the sample, whatever it holds.
         precision: that of the matrix product. The default is the data's full precision on every device.
+
+    Returns:
+        (...), differentiable in every array. There is no status: a bad value or a negative weight gives NaN.
+
+    Example:
+        >>> float(jaxmlr.e_lr([2], [[1], [2]], [2, 7]))
+        9.0
     """
-    problem = accept_problem(x, y_k, weights)
+    problem = read_data(x, y_k, weights).problem()
     if problem.x.ndim >= 2:
         check_shape("y_k", problem.y, problem.x.shape[:-1], f"for x of shape {problem.x.shape}; or use row_errors")
-    return _errors(accept("a", a), accept("intercept", intercept), problem, precision, "a", False)
+    return _errors(accept("a", a), accept("intercept", intercept), problem, precision=precision, name="a")
 
 
 def row_errors(
@@ -56,12 +65,25 @@ def row_errors(
     weights: ArrayLike | None = None,
     precision: Precision = None,
 ) -> Array:
-    """`e_lr` for each row of `coef` (..., m, n), against y (..., d, m). Returns (..., m).
+    """E_LR(a_k) for each row of A: `e_lr`, vmapped over the rows.
 
-    `intercept` is (..., m), and `weights` is (..., d) or (..., d, m).
+    Args:
+        coef: (..., m, n) the matrix A.
+        x: (..., d, n) inputs.
+        y: (..., d, m) outputs.
+        intercept: (..., m) b.
+        weights: (..., d), or (..., d, m) for each output.
+        precision: as for `e_lr`.
+
+    Returns:
+        (..., m), differentiable in every array, and NaN for just the rows that a bad value touches.
+
+    Example:
+        >>> jaxmlr.row_errors([[2], [1]], [[1], [2]], [[2, 0], [7, 2]]).tolist()
+        [9.0, 1.0]
     """
-    problem = accept_problem(x, y, weights)
-    return _errors(accept("coef", coef), accept("intercept", intercept), problem, precision, "coef", False)
+    problem = read_data(x, y, weights).problem()
+    return _errors(accept("coef", coef), accept("intercept", intercept), problem, precision=precision)
 
 
 def e_mlr(
@@ -73,41 +95,59 @@ def e_mlr(
     weights: ArrayLike | None = None,
     precision: Precision = None,
 ) -> Array:
-    """E_MLR(A) = Σ_k E_LR(a_k), the sum of `row_errors`. Returns one value for each problem."""
-    problem = accept_problem(x, y, weights)
-    return _errors(accept("coef", coef), accept("intercept", intercept), problem, precision, "coef", True)
+    """The error of the whole matrix, E_MLR(A) = Σ_k E_LR(a_k).
+
+    Args:
+        coef, x, y, intercept, weights, precision: as for `row_errors`.
+
+    Returns:
+        (...), one value for each problem; differentiable in every array, and NaN if any row's error is.
+
+    Example:
+        >>> float(jaxmlr.e_mlr([[2], [1]], [[1], [2]], [[2, 0], [7, 2]]))
+        10.0
+    """
+    problem = read_data(x, y, weights).problem()
+    return _errors(accept("coef", coef), accept("intercept", intercept), problem, precision=precision, total=True)
 
 
-@jax.jit(static_argnums=(3, 4, 5))
-@own_numerics()
-def _errors(coef: Any, intercept: Any, problem: Problem, precision: Precision, name: str, total: bool) -> Array:
+@program
+def _errors(
+    coef: Numbers, intercept: Numbers | None, problem: Problem, *, precision: Precision, name: str = "coef",
+    total: bool = False,
+) -> Array:  # fmt: skip
     lead, outputs = problem.x.shape[:-2], problem.y.shape[problem.x.ndim - 1 :]
     why = f"for x of shape {problem.x.shape} and y of shape {problem.y.shape}"
-    (x, y, weights, *_), one_output = checked(problem)
-    check_shape(name, coef, (*lead, *outputs, x.shape[-1]), why)
+    own_weights, one_output = checked(problem)[0].has_own_weights, not outputs
+    check_shape(name, coef, (*lead, *outputs, problem.x.shape[-1]), why)
     check_shape("intercept", intercept, (*lead, *outputs), why)
+    x, y, weights, *_ = problem
+    if weights is not None and weights.ndim == x.ndim and not own_weights:
+        weights = weights[..., 0]
 
     errors: Callable[..., Array] = functools.partial(_row_error, precision=precision)
-    shared_weights = weights is None or weights.shape[-1] == 1
-    weights = weights[..., 0] if weights is not None and shared_weights else weights
     if not one_output:
-        errors = jax.vmap(errors, (0, 0, None, 1, None if shared_weights else 1))
-    each = over_problems(errors, len(lead))(coef, intercept, x, y[..., 0] if one_output else y, weights)
+        errors = jax.vmap(errors, (0, 0, None, 1, 1 if own_weights else None))
+    each = over_problems(errors, len(lead))(coef, intercept, x, y, weights)
     return each.sum(-1) if total and not one_output else each
 
 
-def _row_error(a: Any, intercept: Any, x: Any, y: Any, weights: Any, precision: Precision) -> Array:
+def _row_error(
+    a: Numbers, intercept: Numbers | None, x: Numbers, y: Numbers, weights: Numbers | None, precision: Precision
+) -> Array:
     dtype = result_dtype(*(values.dtype for values in (a, intercept, x, y) if values is not None))
-    a, intercept = (None if values is None else values.astype(dtype) for values in (a, intercept))
-    residual = _residual(a, intercept, x, y, precision, weights is not None)
+    b = None if intercept is None else intercept.astype(dtype)
+    residual = _residual(a.astype(dtype), b, x, y, precision, weights is not None)
     if weights is None:
         return squares(residual).sum()
-    weights = weights.astype(real_dtype(dtype))
-    return (jnp.where(weights >= 0, weights, jnp.nan) * squares(jnp.where(weights == 0, 0, residual))).sum()
+    w = weights.astype(real_dtype(dtype))
+    # A finite residual stays, even at weight zero, since it is the derivative in that weight.
+    hidden = (w == 0) & ~(jnp.abs(residual) < jnp.finfo(dtype).max ** 0.5)
+    return (jnp.where(w >= 0, w, jnp.nan) * squares(jnp.where(hidden, 0, residual))).sum()
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4, 5))
-def _residual(a: Array, intercept: Array | None, x: Any, y: Any, precision: Precision, hides_rows: bool) -> Array:
+def _residual(a: Array, intercept: Array | None, x: Numbers, y: Numbers, precision: Precision, weighted: bool) -> Array:
     """⟨a, x_i⟩ + b - y_i for each sample."""
     if _loses_digits(x, a.dtype) or _loses_digits(y, a.dtype):
         return _wide_residual(a, intercept, x, y)
@@ -116,38 +156,38 @@ def _residual(a: Array, intercept: Array | None, x: Any, y: Any, precision: Prec
 
 @functools.partial(_residual.defjvp, symbolic_zeros=True)
 @own_numerics()
-def _residual_jvp(precision: Precision, hides_rows: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """The product rule, except that NaN in a row of weight zero must not reach the gradient."""
-    (a, _, x, _), (da, d_intercept, dx, dy) = primals, (t if has_moved(t) else None for t in tangents)
-    residual = _residual(*primals, precision, hides_rows)
+def _residual_jvp(precision: Precision, weighted: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The product rule, except that NaN in a sample of weight zero must not reach the gradient."""
+    (a, intercept, x, y), (da, d_intercept, dx, dy) = primals, (t if has_moved(t) else None for t in tangents)
+    residual = _residual(a, intercept, x, y, precision, weighted)
     change = jnp.zeros_like(residual) if d_intercept is None else jnp.broadcast_to(d_intercept, residual.shape)
     if da is not None:
         x = x.astype(a.dtype)
-        change += jnp.matmul(finite(x) if hides_rows else x, da, precision=precision)
+        change += jnp.matmul(zero_if_bad(x) if weighted else x, da, precision=precision)
     if dx is not None:
         change += jnp.matmul(dx.astype(a.dtype), a, precision=precision)
     return residual, change if dy is None else change - dy.astype(a.dtype)
 
 
-def _plain_residual(a: Array, intercept: Array | None, x: Any, y: Any, precision: Precision, dtype: Any) -> Array:
+def _plain_residual(
+    a: Array, intercept: Array | None, x: Numbers, y: Numbers, precision: Precision, dtype: np.dtype
+) -> Array:
     fitted = jnp.matmul(x.astype(dtype), a.astype(dtype), precision=precision)
     return (fitted if intercept is None else fitted + intercept) - y.astype(dtype)
 
 
-def _loses_digits(values: Any, dtype: Any) -> bool:
+def _loses_digits(values: Numbers, dtype: np.dtype) -> bool:
     """Whether these are host float64 or wide integers, in a program that computes in single precision."""
     is_wide_integer = jnp.issubdtype(values.dtype, jnp.integer) and values.dtype.itemsize >= 4
     return isinstance(values, Packed) or (is_wide_integer and real_dtype(dtype) == jnp.float32)
 
 
 @sealed("the residual has its own rule")
-def _wide_residual(machine: Machine, a: Array, intercept: Array | None, x: Any, y: Any) -> Array:
-    (d, n), dtype = x.shape, working_dtype(machine, a.dtype)
-    size = even_size(d, max(1024, machine.block_elements // (n + machine.members)))
+def _wide_residual(machine: Machine, a: Array, intercept: Array | None, x: Numbers, y: Numbers) -> Array:
+    (d, n), dtype = x.shape, machine.working_dtype(a.dtype)
+    size = plan.samples_per_scan(d, n + machine.members, machine)
 
-    def block(start: Any) -> Array:
-        return _plain_residual(
-            a, intercept, take_block(x, start, size), take_block(y, start, size), None, dtype
-        ).astype(a.dtype)
+    def block(start: Index) -> Array:
+        return _plain_residual(a, intercept, *take_block((x, y), start, size), None, dtype).astype(a.dtype)
 
     return map_blocks(block, d, size)

@@ -1,4 +1,4 @@
-"""Summaries: all that a fit needs from the rows, in a size that does not depend on how many they are."""
+"""Summaries: all that a fit needs from the samples, in a size that does not depend on how many they are."""
 
 import dataclasses
 import functools
@@ -9,56 +9,59 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxmlr import _storage
-from jaxmlr._arrays import (
-    accept,
-    accept_problem,
+from jaxmlr._fit import fit_moments, solve_rows
+from jaxmlr._inference import Inference, inference_of
+from jaxmlr._inputs.arrays import accept
+from jaxmlr._inputs.frames import check_labels
+from jaxmlr._inputs.problem import (
+    Data,
+    Problem,
     accept_ridge,
     check_shape,
-    checked,
+    read_data,
     require_real,
-    require_shared_weights,
 )
-from jaxmlr._bits import to_host
-from jaxmlr._inference import Inference, inference_of
-from jaxmlr._machine import Machine
-from jaxmlr._precision import Precision, is_single, own_precision, result_dtype
-from jaxmlr._products.moments import Moments, gram_moments, triangle_moments
-from jaxmlr._products.origin import rows_of
-from jaxmlr._products.scatter import Gram, Root
-from jaxmlr._quadratic import stowed_errors
-from jaxmlr._results import Fit
-from jaxmlr._seal import default_machine, own_numerics, restore, sealed, stow
-from jaxmlr._sharding import Layout, layout_of
-from jaxmlr._solve.single import Solver
-from jaxmlr._solve.types import Problem, Settings, Solution
-from jaxmlr._storage import Kind
-from jaxmlr._transforms import over_problems
+from jaxmlr._jax.batching import over_problems
+from jaxmlr._jax.bits import Numbers, Packed, checksum, pack, to_host
+from jaxmlr._jax.dtypes import deserved_dtype, is_single, result_dtype
+from jaxmlr._jax.programs import program
+from jaxmlr._jax.unstable import Tracer
+from jaxmlr._moments.moments import Moments
+from jaxmlr._results import Fit, storage
+from jaxmlr._results.storage import Kind
+from jaxmlr._solve.options import Goal, Settings
+from jaxmlr._solve.quadratic import stowed_errors
+from jaxmlr._transforms.sharding import Layout, layout_of
+from jaxmlr._transforms.stowed import measure_stowed, merge_stowed, solve_stowed
 
-_NO_DERIVATIVE = (
-    "summarize and Summary.fit are not differentiable. Use jaxmlr.fit for derivatives in the data or the "
-    "ridge, or pass the data through jax.lax.stop_gradient."
-)
+_ALTERED = "This Summary's leaves were altered. They are raw bits, so combine summaries only with + or sum()."
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Summary:
-    """The sufficient statistics of some rows, made by `summarize`. Add summaries with `+`.
+    """The sufficient statistics of some samples, made by `summarize`. Add summaries with `+`.
 
-    It is a pytree, safe to carry through `jit` and `scan`. Its leaves are raw bits: never do arithmetic on them.
+    It is a pytree, safe to carry through `jit` and `scan`. Its leaves are raw bits, with a checksum: after
+    arithmetic on them, its fits have the status INVALID_INPUT.
+
+    Example:
+        >>> jaxmlr.summarize([[1], [2]], [2, 4]) + jaxmlr.summarize([[3]], [6])
+        Summary(count=3, coef_shape=(1,), precision=float64)
     """
 
-    _moments: Moments
+    __module__ = "jaxmlr"
+
+    _moments: Moments  # stowed
+    _checksum: Array
     _kind: Kind = dataclasses.field(metadata={"static": True})
 
     @property
-    def count(self) -> Any:
-        """How many rows of positive weight it holds. Read it outside `jit`."""
-        return to_host(self._moments.row_count).astype(np.int64)[()]
+    def count(self) -> np.ndarray:
+        """(...) how many samples of positive weight it holds. Read it outside `jit`."""
+        return to_host(self._on_host().sample_count).astype(np.int64)[()]
 
     def __add__(self, other: "Summary") -> "Summary":
         return _add(self, other) if isinstance(other, Summary) else NotImplemented
@@ -67,130 +70,186 @@ class Summary:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # the start of sum()
 
     def fit(self, *, fit_intercept: bool = False, ridge: ArrayLike = 0.0, rcond: ArrayLike | None = None) -> Fit:
-        """What `jaxmlr.fit` gives on all the rows."""
-        return _fit(self, accept_ridge(ridge), accept("rcond", rcond), bool(fit_intercept))
+        """Minimise E_MLR over all the samples.
+
+        Args:
+            fit_intercept, ridge, rcond: as for `jaxmlr.fit`.
+
+        Returns:
+            The `Fit` that `jaxmlr.fit` gives on those samples, with the same statuses, but not differentiable.
+
+        Example:
+            >>> jaxmlr.summarize([[1], [2]], [2, 4]).fit(ridge=5).coef.round(3).tolist()
+            [1.0]
+        """
+        result = _fit(self, accept_ridge(ridge), accept("rcond", rcond), fit_intercept=bool(fit_intercept))
+        return result._finished(self._kind.labels)
 
     def infer(self, *, fit_intercept: bool = False) -> Inference:
-        """What `jaxmlr.infer` gives on all the rows."""
-        return _infer(self, bool(fit_intercept))
+        """Minimise E_MLR over all the samples, with standard errors and tests.
+
+        Args:
+            fit_intercept: as for `jaxmlr.infer`.
+
+        Returns:
+            The `Inference` that `jaxmlr.infer` gives on those samples, with the same statuses, but not differentiable.
+
+        Example:
+            >>> jaxmlr.summarize([[1], [1]], [1, 3]).infer().stderr.round(3).tolist()
+            [1.0]
+        """
+        return _infer(self, fit_intercept=bool(fit_intercept))._finished(self._kind.labels)
 
     def e_mlr(self, coef: ArrayLike, *, intercept: ArrayLike | None = None) -> Array:
-        """What `jaxmlr.e_mlr` gives on all the rows; differentiable in `coef` and `intercept`."""
+        """E_MLR of a given model over all the samples.
+
+        Args:
+            coef, intercept: as for `jaxmlr.e_mlr`.
+
+        Returns:
+            (...), differentiable in both arguments; NaN if a bad value touches any output.
+
+        Example:
+            >>> round(float(jaxmlr.summarize([[1], [2]], [2, 7]).e_mlr([2])), 3)
+            9.0
+        """
         return _e_mlr(self, accept("coef", coef), accept("intercept", intercept))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write an .npz file at exactly `path`. If this is interrupted, an older file there stays whole."""
-        _storage.save(path, self._moments, self._kind)
+        """Write an .npz file, which every later release will open.
+
+        Args:
+            path: exactly where. A file that is there keeps its permissions, and stays whole if this is interrupted.
+
+        Example:
+            >>> jaxmlr.summarize([[1], [2]], [2, 4]).save("summary.npz")
+        """
+        storage.save(path, self.__getstate__())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Summary":
-        """Read what `save` wrote, or raise a ValueError that says what is wrong with the file."""
-        moments, kind = _storage.load(path)
-        return cls(jax.device_put(moments), kind)
+        """Read what `save` wrote.
+
+        Args:
+            path: the file. If it is truncated, damaged, foreign or too new, a ValueError says so.
+
+        Returns:
+            The Summary, to the bit.
+
+        Example:
+            >>> jaxmlr.summarize([[1], [2]], [2, 4]).save("summary.npz")
+            >>> int(jaxmlr.Summary.load("summary.npz").count)
+            2
+        """
+        return jax.device_put(cls._of(*storage.load(path)))
+
+    @classmethod
+    def _of(cls, moments: Moments, kind: Kind) -> "Summary":
+        return cls(moments, checksum(moments, moments.weight.ndim), kind)
+
+    def _is_intact(self) -> Array:
+        if any(leaf.dtype != np.uint32 for leaf in jax.tree.leaves(self)):
+            raise TypeError(_ALTERED)
+        return checksum(self._moments, self._moments.weight.ndim) == self._checksum
+
+    def _verified(self) -> Moments:
+        """The moments, with a weight of NaN in each problem whose leaves were altered."""
+        words = jnp.where(self._is_intact()[..., None], self._moments.weight.words, pack(np.array(np.nan)).words)  # type: ignore[attr-defined]
+        return self._moments._replace(weight=Packed(words))  # type: ignore[arg-type]
+
+    def _on_host(self) -> Any:
+        summary = jax.tree.map(np.asarray, self)
+        if not summary._is_intact().all():
+            raise ValueError(_ALTERED)
+        return summary._moments
 
     @property
     def _coef_shape(self) -> tuple[int, ...]:
         *lead, m = self._moments.y_mean.shape
         return (*lead, *(() if self._kind.one_output else (m,)), self._moments.x_mean.shape[-1])
 
+    def __getstate__(self) -> dict[str, Any]:
+        return storage.encode(self._on_host(), self._kind)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_moments" in state:  # written by 0.1.0, whose Root held the square of its rest
+            state = storage.encode(state["_moments"], state["_kind"])
+            state["root_rest"] = state.pop("root_rest_norm", None)
+        vars(self).update(vars(self._of(*storage.decode(state))))
+
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
-        if not leaves or not all(isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer) for a in leaves):
+        if not leaves or not all(isinstance(a, jax.Array | np.ndarray) and not isinstance(a, Tracer) for a in leaves):
             return "Summary(...)"
-        return f"Summary(count={self.count}, coef_shape={self._coef_shape}, precision={self._kind.precision})"
+        try:
+            return f"Summary(count={self.count}, coef_shape={self._coef_shape}, precision={self._kind.precision})"
+        except (TypeError, ValueError):
+            return "Summary(altered)"
 
 
 def summarize(x: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None) -> Summary:
-    """Reduce x (..., d, n), y (..., d, m) or (..., d), and weights (..., d) to a Summary.
+    """Reduce samples to what minimising E_MLR needs of them: about n² + n m numbers.
 
-    With d = 0 it gives the empty summary, from which a `scan` can start.
+    Args:
+        x, y: as for `fit`, but real. With d = 0 they give the empty summary, from which a `scan` can start.
+        weights: (..., d), shared by the outputs.
+
+    Returns:
+        A `Summary`. A bad value is remembered, and gives INVALID_INPUT for the outputs that it touches.
+
+    Example:
+        >>> total = jaxmlr.summarize([[0], [1]], [1, 3]) + jaxmlr.summarize([[2]], [5])
+        >>> total.fit(fit_intercept=True).coef.round(3).tolist()
+        [2.0]
     """
-    problem = accept_problem(x, y, weights)
-    return _summarize(problem, layout_of(problem))
+    data = read_data(x, y, weights)
+    return summarize_problem(data.problem(), data)
 
 
-@jax.jit(static_argnums=1)
-def _summarize(problem: Problem, layout: Layout | None) -> Summary:
-    require_real("summarize", x=problem.x, y=problem.y)
-    problem, one_output = checked(problem)
-    require_shared_weights("summarize", problem)
-    x_precision = "float32" if is_single(problem.x.dtype) else "float64"
-    kind = Kind(x_precision, own_precision(problem.x.dtype, problem.y.dtype).name, one_output)
-    as_gram = Precision.of(kind.x_precision, kind.precision, default_machine()).gram_suffices
-    measure = functools.partial(_measure, as_gram=as_gram, sample_axes=layout.samples if layout else ())
-    measure_all = over_problems(measure, problem.x.ndim - 2)
-    if layout is None:
-        return Summary(measure_all(problem), kind)
-    of_x, of_y = layout.spec(), layout.spec(layout.outputs)
-    scatter = (Gram if as_gram else Root)(of_x, layout.spec((), layout.outputs), of_y)  # type: ignore[arg-type]
-    moments = layout.run(measure_all, problem, Moments(of_x, of_x, of_x, of_y, of_x, of_y, scatter))  # type: ignore[arg-type]
-    return Summary(layout.place(moments, PartitionSpec()), kind)
+def summarize_problem(problem: Problem, data: Data) -> Summary:
+    """The Summary of `problem`, which holds the samples of `data`."""
+    require_real("summarize", x=data.x, y=data.y)
+    x_precision = "float32" if is_single(data.x.dtype) or data.mixed_precision else "float64"
+    precision, one_output = deserved_dtype(data.x.dtype, data.y.dtype).name, data.y.ndim < data.x.ndim
+    kind = Kind(x_precision, precision, one_output, data.mixed_precision, data.labels)
+    return _summarize(problem, kind=kind, layout=layout_of(problem))
 
 
-@sealed(_NO_DERIVATIVE)
-def _measure(machine: Machine, problem: Problem, *, as_gram: bool, sample_axes: tuple[str, ...]) -> Moments:
-    machine = machine._replace(sample_axes=sample_axes)
-    rows = rows_of(problem.x, problem.y, problem.weights, True, machine)
-    return stow((gram_moments if as_gram else triangle_moments)(rows, machine))
+@program
+def _summarize(problem: Problem, *, kind: Kind, layout: Layout | None) -> Summary:
+    settings = Settings(True, np.dtype(kind.precision), kind.x_is_single, is_single(kind.precision))
+    return Summary._of(measure_stowed(problem, settings=settings, layout=layout), kind)
 
 
-@jax.jit
+@program
 def _add(a: Summary, b: Summary) -> Summary:
     if a._coef_shape != b._coef_shape or a._kind.one_output != b._kind.one_output:
         raise ValueError(
             f"Cannot add summaries of different shapes, for coef {a._coef_shape} and {b._coef_shape}; "
             "summarize batches with the same inputs and outputs."
         )
-    # The sum is only as precise as its coarser part, whose name sorts first.
-    kind = Kind(*map(min, a._kind, b._kind))  # type: ignore[arg-type]
-    return Summary(over_problems(_merge, a._moments.weight.ndim)(a._moments, b._moments), kind)
+    check_labels("One summary's x", b._kind.labels, a._kind.labels, "the other's")
+    return Summary._of(merge_stowed(a._verified(), b._verified()), a._kind.joined(b._kind))
 
 
-@sealed(_NO_DERIVATIVE)
-def _merge(machine: Machine, a: Moments, b: Moments) -> Moments:
-    a, b = restore((a, b), machine)
-    if type(a.scatter) is not type(b.scatter):
-        a, b = (moments._replace(scatter=moments.scatter.as_gram()) for moments in (a, b))
-    return stow(a.merge(b))
+@program
+def _fit(summary: Summary, ridge: Numbers | None, rcond: Numbers | None, *, fit_intercept: bool) -> Fit:
+    settings = _settings(summary._kind, fit_intercept, Goal.COEFFICIENTS)
+    return fit_moments(summary._verified(), ridge, rcond, settings=settings, one_output=summary._kind.one_output)
 
 
-@jax.jit(static_argnums=3)
-@own_numerics()
-def _fit(summary: Summary, ridge: Any, rcond: Any, fit_intercept: bool) -> Fit:
-    m = summary._moments.y_mean.shape[-1]
-    require_real("Summary.fit", ridge=ridge, rcond=rcond)
-    check_shape("rcond", rcond, (), "(a scalar)")
-    if ridge is not None:
-        check_shape("ridge", ridge, (m,) if ridge.ndim else (), "or a scalar")
-        ridge = ridge if ridge.ndim else ridge[None]
-    return Fit._of(_solution(summary, ridge, rcond, fit_intercept, False), summary._kind.one_output)
+@program
+def _infer(summary: Summary, *, fit_intercept: bool) -> Inference:
+    settings = _settings(summary._kind, fit_intercept, Goal.STANDARD_ERRORS)
+    return inference_of(solve_stowed(solve_rows, summary._verified(), None, None, settings), summary._kind.one_output)
 
 
-@jax.jit(static_argnums=1)
-@own_numerics()
-def _infer(summary: Summary, fit_intercept: bool) -> Inference:
-    return inference_of(_solution(summary, None, None, fit_intercept, True), summary._kind.one_output)
+def _settings(kind: Kind, fit_intercept: bool, goal: Goal) -> Settings:
+    return Settings(fit_intercept, result_dtype(kind.precision), kind.x_is_single, is_single(kind.precision), goal)
 
 
-def _solution(summary: Summary, ridge: Any, rcond: Any, fit_intercept: bool, spread: bool) -> Solution:
-    kind = summary._kind
-    settings = Settings(
-        fit_intercept, result_dtype(kind.precision), not is_single(kind.x_precision), with_spread=spread
-    )
-    solve = functools.partial(_solve, kind=kind, settings=settings)
-    return over_problems(solve, summary._moments.weight.ndim, (0, None, None))(summary._moments, ridge, rcond)
-
-
-@sealed(_NO_DERIVATIVE)
-def _solve(machine: Machine, moments: Moments, ridge: Any, rcond: Any, *, kind: Kind, settings: Settings) -> Solution:
-    moments = restore(moments, machine)
-    solver = Solver.of(None, ridge, rcond, Precision.of(kind.x_precision, settings.dtype, machine), settings, machine)
-    return solver.solve(moments if settings.fit_intercept else moments.uncentred())
-
-
-@jax.jit
-@own_numerics()
-def _e_mlr(summary: Summary, coef: Any, intercept: Any) -> Array:
+@program
+def _e_mlr(summary: Summary, coef: Numbers, intercept: Numbers | None) -> Array:
     require_real("Summary.e_mlr", coef=coef, intercept=intercept)
     check_shape("coef", coef, summary._coef_shape, "for this summary")
     check_shape("intercept", intercept, summary._coef_shape[:-1], "for this summary")
@@ -199,4 +258,4 @@ def _e_mlr(summary: Summary, coef: Any, intercept: Any) -> Array:
     if summary._kind.one_output:
         coef, intercept = coef[..., None, :], intercept[..., None]
     errors = over_problems(functools.partial(stowed_errors, dtype=dtype), summary._moments.weight.ndim)
-    return errors(summary._moments, coef, intercept).sum(-1)
+    return errors(summary._verified(), coef, intercept).sum(-1)

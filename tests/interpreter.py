@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxmlr._kernels import card
-from jaxmlr._machine import Machine
-from jaxmlr._products import nvidia
+from jaxmlr._backends import plan as routing
+from jaxmlr._backends.cuda import card
+from jaxmlr._jax.machine import Machine
 
 HAS_TRITON = all(importlib.util.find_spec(name) for name in ("triton", "jax_triton"))
 HAS_GPU = jax.default_backend() == "gpu"
@@ -58,9 +58,9 @@ def interpreted_kernels(capability=90):
 
     with (
         pretend_card(capability, has_kernels=True),
-        mock.patch("jaxmlr._kernels.launch.call", call),
-        mock.patch("jaxmlr._seal.machine_for", lambda *_: Machine("cuda")),
-        mock.patch.multiple(nvidia, _FEWEST_ELEMENTS=0, _FEWEST_DIGIT_ROWS=0, _FEWEST_ELIMINATIONS=2),
+        mock.patch("jaxmlr._backends.cuda.launch.call", call),
+        mock.patch("jaxmlr._jax.machine.machine_for", lambda *_: Machine("cuda")),
+        mock.patch.multiple(routing, _FEWEST_KERNEL_ELEMENTS=0, _FEWEST_DIGIT_SAMPLES=0, _FEWEST_KERNEL_ELIMINATIONS=2),
     ):
         yield ran
 

@@ -10,7 +10,7 @@ import mpmath
 import numpy as np
 import scipy.linalg
 
-from jaxmlr._machine import Machine
+from jaxmlr._jax.machine import Machine
 
 
 def problem(d, n, m, *, condition=1.0, noise=0.1, offset=0.0, lead=(), dtype=np.float32, seed=0):
@@ -114,6 +114,6 @@ def largest_array(lowered):
 def without_float64():
     """Run a TPU's route on the CPU."""
     jax.clear_caches()
-    with mock.patch("jaxmlr._seal.machine_for", lambda *_: Machine("tpu", has_float64=False)):
+    with mock.patch("jaxmlr._jax.machine.machine_for", lambda *_: Machine("tpu", has_float64=False)):
         yield
     jax.clear_caches()

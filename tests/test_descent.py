@@ -7,7 +7,6 @@ from reference import array_shapes, assert_close, assert_fits, error, lstsq, pro
 
 import jaxmlr
 from jaxmlr import Status
-from jaxmlr._descent import landscape
 
 
 @pytest.mark.slow
@@ -37,18 +36,11 @@ def test_smallest_solution_from_any_start(shape):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(61, 9, 2), (9, 61, 2)])
-def test_works_without_a_square_matrix(shape, monkeypatch):
-    x, y = problem(*shape)
+def test_wide_data_builds_no_square_of_its_inputs():
+    x, y = problem(9, 61, 2)
     x[:, 1] = 8 * x[:, 0]
-
-    def squares():
-        jax.clear_caches()
-        return {(9, 9), (61, 61)} & array_shapes(jax.jit(jaxmlr.fit_descent).lower(x, y))
-
-    assert squares()
-    monkeypatch.setattr(landscape, "LARGEST_SQUARE", 4)
-    assert not squares()
+    shapes = array_shapes(jax.jit(jaxmlr.fit_descent).lower(x, y))
+    assert (9, 9) in shapes and (61, 61) not in shapes
     assert_fits(jaxmlr.fit_descent(x, y, fit_intercept=True), x, y, fit_intercept=True)
 
 

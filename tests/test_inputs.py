@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from reference import assert_close, assert_fits, problem
 
 import jaxmlr
-from jaxmlr._bits import pack, split, to_host
+from jaxmlr._jax.bits import pack, split, to_host
 
 X = np.random.default_rng(0).integers(0, 100, (40, 3))
 Y = np.random.default_rng(1).integers(0, 100, (40, 2))
@@ -108,7 +108,7 @@ def test_split_terms_add_up_exactly(value, negative):
         ({"ridge": np.ones(3)}, ValueError, r"ridge has shape \(3,\).*\(2,\)"),
         ({"rcond": [1, 2]}, ValueError, "rcond has shape"),
         ({"x": X.astype(str)}, TypeError, "x must hold numbers"),
-        ({"x": pd.DataFrame(X).astype({0: str})}, TypeError, "x must hold numbers"),
+        ({"x": pd.DataFrame(X).astype({0: str})}, TypeError, r"x\['0'\] must hold numbers"),
         ({"x": X.astype("datetime64[s]")}, TypeError, "datetime64"),
         ({"x": [[1, 2], [3]]}, ValueError, "x is not a rectangular array"),
         ({"x": scipy.sparse.csr_array(X)}, TypeError, "x is sparse"),

@@ -11,13 +11,15 @@ import numpy as np
 import pytest
 from interpreter import HAS_GPU, interpreted_kernels, pretend_card
 
-from jaxmlr._kernels import card
-from jaxmlr._machine import Machine
-from jaxmlr._products import nvidia
-from jaxmlr._products.contract import Rows
+from jaxmlr._backends import plan as routing
+from jaxmlr._backends.cholesky import inverse_cholesky
+from jaxmlr._backends.contract import Samples
+from jaxmlr._backends.cuda import card
+from jaxmlr._backends.routes import cross_products
+from jaxmlr._jax.machine import Machine
 
 triton = pytest.importorskip("triton")
-launch = pytest.importorskip("jaxmlr._kernels.launch")
+launch = pytest.importorskip("jaxmlr._backends.cuda.launch")
 
 CAPABILITIES = [80, 89, 90, 100]
 BATCH = Machine("cuda", members=20_000)
@@ -33,17 +35,17 @@ def trace_sums(d, n, m, *, members=1, centred=True, weights=None, dtype="float32
     def array(dtype, *shape):
         return dtype and jax.ShapeDtypeStruct((members, *shape), dtype)
 
-    def sums(rows):
-        return nvidia.choose_route(rows, Machine("cuda", members=members))(rows, Machine("cuda", members=members))
+    def sums(samples):
+        return cross_products(samples, Machine("cuda", members=members))
 
     origin = "float64" if centred else None
-    rows = Rows(array(dtype, d, n), array(dtype, d, m), array(weights, d), array(origin, n), array(origin, m))
-    return jax.jit(jax.vmap(sums)).trace(rows)
+    samples = Samples(array(dtype, d, n), array(dtype, d, m), array(weights, d), array(origin, n), array(origin, m))
+    return jax.jit(jax.vmap(sums)).trace(samples)
 
 
 def trace_elimination(n):
     grams = jax.ShapeDtypeStruct((BATCH.members, n, n), "float64")
-    return jax.jit(jax.vmap(nvidia.inverse_cholesky_kernel(n, BATCH))).trace(grams)
+    return jax.jit(jax.vmap(lambda gram: inverse_cholesky(gram, BATCH))).trace(grams)
 
 
 WORK = {
@@ -119,7 +121,7 @@ def test_every_kernel_fits_the_card(capability, scratch_cache):
         functools.partial(trace_sums, 1 << 16, 1 << 14, 1),
         functools.partial(trace_sums, 128, 16, 4, members=1 << 21),
     ],
-    ids=["rows", "columns", "problems"],
+    ids=["samples", "columns", "problems"],
 )
 def test_offsets_past_2_to_the_31_have_64_bits(trace, scratch_cache):
     with pretend_card(has_kernels=True):
@@ -132,7 +134,7 @@ def test_offsets_past_2_to_the_31_have_64_bits(trace, scratch_cache):
     assert not re.search(r"arith\.muli .*i32", code)
 
 
-def test_partial_sums_do_not_grow_with_the_rows():
+def test_partial_sums_do_not_grow_with_the_samples():
     with pretend_card(has_kernels=True):
         (long, _), (longer, _) = (launches(functools.partial(trace_sums, d, 64, 16))[0] for d in (1 << 22, 1 << 30))
     assert long.outputs == longer.outputs
@@ -153,7 +155,7 @@ def test_jax_triton_lowers_the_call(work):
 @pytest.fixture
 def eliminate():
     def run(grams):
-        return np.asarray(jax.jit(jax.vmap(nvidia.inverse_cholesky_kernel(grams.shape[-1], BATCH)))(grams))
+        return np.asarray(jax.jit(jax.vmap(lambda gram: inverse_cholesky(gram, BATCH)))(grams))
 
     if HAS_GPU and card.current().has_kernels:
         yield run
@@ -187,4 +189,4 @@ def test_elimination_of_no_matrices_launches_nothing(eliminate):
 )
 def test_elimination_is_only_for_large_batches_of_small_matrices(n, machine):
     with pretend_card(has_kernels=True):
-        assert nvidia.inverse_cholesky_kernel(n, machine) is None
+        assert routing.cholesky(n, True, machine) is not routing.Cholesky.KERNEL

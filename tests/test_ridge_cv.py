@@ -127,7 +127,7 @@ def test_blocks_of_samples_and_host_outputs_change_nothing(folds, monkeypatch):
     if folds == 3:
         want = brute_force(x, y[:, -2:], ridges, list(KFold(3).split(x)), fit_intercept=True)
         assert_close(whole.fold_errors[..., -2:], want)
-    monkeypatch.setattr("jaxmlr._ridge.device_budget", lambda: 8_000_000)
+    monkeypatch.setattr("jaxmlr._backends.plan.device_budget", lambda: 8_000_000)
     blocked = jaxmlr.fit_ridge_cv(x, y, ridges, folds=folds, fit_intercept=True, per_output=False)
     jax.tree.map(assert_close, blocked, whole)
     assert_close(whole.ridge, np.full(701, ridges[whole.cv_errors.sum(1).argmin()]))

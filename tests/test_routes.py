@@ -13,27 +13,22 @@ import pytest
 import scipy.linalg
 from interpreter import HAS_GPU, interpreted_kernels, pretend_card
 
-from jaxmlr._kernels import card
-from jaxmlr._machine import Machine
-from jaxmlr._products import digits, nvidia
-from jaxmlr._products.blocked import blocked_sums
-from jaxmlr._products.contract import Rows, Sums
-from jaxmlr._products.tiles import tile_sums
+from jaxmlr._backends import plan, routes
+from jaxmlr._backends.contract import Samples, Sums
+from jaxmlr._backends.cuda import card, digits
+from jaxmlr._backends.cuda.tiles import tile_sums
+from jaxmlr._backends.plan import Route
+from jaxmlr._backends.xla import xla_sums
+from jaxmlr._jax.machine import Machine
 
 EPS = np.finfo(np.float32).eps
 CUDA = Machine("cuda")
 ROUTES = {  # the route, and whether it has kernels
-    "blocked": (blocked_sums, False),
+    "xla": (xla_sums, False),
     "tiles": (tile_sums, True),
-    "digits-triton": (nvidia.digits_then_tiles, True),
-    "digits-xla": (nvidia.digits_then_blocked, False),
+    "digits-triton": (routes.ROUTES[Route.DIGITS_THEN_TILES], True),
+    "digits-xla": (routes.ROUTES[Route.DIGITS_THEN_XLA], False),
 }
-
-
-class SmallMachine(Machine):
-    """A GPU with so little memory that small problems take several blocks."""
-
-    block_elements = 256
 
 
 @pytest.fixture(autouse=True)
@@ -61,20 +56,20 @@ def route(request):
         yield jax.jit(function, static_argnums=1)
 
 
-def make_rows(d, n, m, *, centred=True, weights=np.float32, dtype=np.float32, seed=0):
+def make_samples(d, n, m, *, centred=True, weights=np.float32, dtype=np.float32, seed=0):
     rng = np.random.default_rng(seed)
     x, y = ((rng.normal(size=(d, k)) + 100 * centred).astype(dtype) for k in (n, m))
     w = None if weights is None else (rng.uniform(1, 3, d) * (np.arange(d) % 5 != 1)).astype(weights)
-    return Rows(x, y, w, *((x[0].astype(float), y[0].astype(float)) if centred else ()))
+    return Samples(x, y, w, *((x[0].astype(float), y[0].astype(float)) if centred else ()))
 
 
-def exact_sums(rows):
+def exact_sums(samples):
     """The sums in NumPy's float64, and the size that each one's error is measured against."""
-    w = np.ones(len(rows.x)) if rows.weights is None else rows.weights.astype(float)
-    centred = rows.x_origin is not None
+    w = np.ones(len(samples.x)) if samples.weights is None else samples.weights.astype(float)
+    centred = samples.x_origin is not None
     u, v = (
         values[w > 0].astype(float) - (origin if centred else 0)
-        for values, origin in ((rows.x, rows.x_origin), (rows.y, rows.y_origin))
+        for values, origin in ((samples.x, samples.x_origin), (samples.y, samples.y_origin))
     )
     w = w[w > 0]
     one, x, y = np.sqrt(w.sum()), np.sqrt(w @ u**2), np.sqrt(w @ v**2)
@@ -83,8 +78,8 @@ def exact_sums(rows):
     return [part if centred else part._replace(x=None, y=None) for part in (sums, sizes)]
 
 
-def assert_sums(got, rows, tolerance=2 * EPS):
-    for name, have, want, size in zip(Sums._fields, got, *exact_sums(rows), strict=True):
+def assert_sums(got, samples, tolerance=2 * EPS):
+    for name, have, want, size in zip(Sums._fields, got, *exact_sums(samples), strict=True):
         if want is None:
             assert have is None, name
         else:
@@ -114,51 +109,52 @@ class TestContract:
         ids=str,
     )
     def test_sums_match_numpy(self, route, shape, options):
-        rows = make_rows(*shape, **options)
-        assert_sums(route(rows, CUDA), rows)
+        samples = make_samples(*shape, **options)
+        assert_sums(route(samples, CUDA), samples)
 
-    def test_blocks_that_overlap_count_each_row_once(self, route):
-        rows = make_rows(1100, 4, 37)
-        assert_sums(route(rows, SmallMachine("cuda")), rows)
+    def test_blocks_that_overlap_count_each_sample_once(self, route, monkeypatch):
+        monkeypatch.setattr(plan, "temporary_elements", lambda machine: 256)
+        samples = make_samples(1100, 4, 37)
+        assert_sums(route(samples, CUDA), samples)
 
-    def test_rows_of_weight_zero_may_hold_anything(self, route):
-        rows = make_rows(601, 5, 3)
-        rows.x[1::5], rows.y[1::5] = np.nan, np.inf
-        assert_sums(route(rows, CUDA), rows)
-        nothing = route(rows._replace(weights=0 * rows.weights), CUDA)
+    def test_samples_of_weight_zero_may_hold_anything(self, route):
+        samples = make_samples(601, 5, 3)
+        samples.x[1::5], samples.y[1::5] = np.nan, np.inf
+        assert_sums(route(samples, CUDA), samples)
+        nothing = route(samples._replace(weights=0 * samples.weights), CUDA)
         assert not any(part.any() for part in nothing)
 
     def test_a_constant_column_gives_exact_zeros(self, route):
-        rows = make_rows(601, 5, 3)
-        rows.x[:, 2] = rows.x[0, 2]
-        sums = jax.device_get(route(rows, CUDA))
+        samples = make_samples(601, 5, 3)
+        samples.x[:, 2] = samples.x[0, 2]
+        sums = jax.device_get(route(samples, CUDA))
         assert not any(part.any() for part in (sums.x[2], sums.xx[2], sums.xx[:, 2], sums.xy[2]))
 
     @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
     def test_a_bad_value_stays_in_its_column(self, route, bad):
-        rows = make_rows(601, 5, 3)
-        clean = jax.device_get(route(rows, CUDA))
-        rows.y[300, 1] = bad
-        sums = jax.device_get(route(rows, CUDA))
+        samples = make_samples(601, 5, 3)
+        clean = jax.device_get(route(samples, CUDA))
+        samples.y[300, 1] = bad
+        sums = jax.device_get(route(samples, CUDA))
         assert not np.isfinite(sums.yy[1])
         np.testing.assert_array_equal(sums.xx, clean.xx)
         for name in ("y", "xy", "yy"):
             np.testing.assert_array_equal(getattr(sums, name)[..., ::2], getattr(clean, name)[..., ::2])
-        rows.x[600, 4] = bad
-        assert not np.isfinite(route(rows, CUDA).xx[4, 4])
+        samples.x[600, 4] = bad
+        assert not np.isfinite(route(samples, CUDA).xx[4, 4])
 
     @pytest.mark.parametrize("weight", [1e-30, 1e30])
     def test_units_do_not_matter(self, route, weight):
-        x, y, w, *_ = make_rows(601, 5, 3, centred=False)
+        x, y, w, *_ = make_samples(601, 5, 3, centred=False)
         x, y = x * np.float32([1e25, 1e-25, 1, 5e37, 1e-30]), y * np.float32([1e-25, 1e25, 1])
-        rows = Rows(x, y, w * np.float32(weight), x[0].astype(float), y[0].astype(float))
-        assert_sums(route(rows, CUDA), rows)
+        samples = Samples(x, y, w * np.float32(weight), x[0].astype(float), y[0].astype(float))
+        assert_sums(route(samples, CUDA), samples)
 
     def test_all_sums_come_from_the_same_data(self, route):
         # Sums from differently rounded data would leave an error near 1e-8 here, of either sign.
-        x, _, w, x_origin, _ = make_rows(601, 5, 3)
+        x, _, w, x_origin, _ = make_samples(601, 5, 3)
         y = x[:, :3] - x[:, 2:] + np.float32(3)
-        sums = jax.device_get(route(Rows(x, y, w, x_origin, y[7].astype(float)), CUDA))
+        sums = jax.device_get(route(Samples(x, y, w, x_origin, y[7].astype(float)), CUDA))
         gram = np.block([[w.sum(dtype=float), sums.x], [sums.x[:, None], sums.xx]])
         cross = np.vstack([sums.y, sums.xy])
         errors = sums.yy - (cross * np.linalg.solve(gram, cross)).sum(0)
@@ -175,7 +171,7 @@ class TestContract:
         roots = np.ones((d, 1), np.float32)
         roots[::500] = 2**12 if kind == "uneven weights" else 1
 
-        sums = route(Rows(x, y, roots[:, 0] ** 2), CUDA)
+        sums = route(Samples(x, y, roots[:, 0] ** 2), CUDA)
         exact, qr = (
             scipy.linalg.lstsq((roots * x).astype(t), (roots * y).astype(t), 1e-30, lapack_driver="gelsy")[0]
             for t in (np.float64, np.float32)
@@ -184,13 +180,15 @@ class TestContract:
         assert error <= 4 * max(qr_error, EPS * np.linalg.norm(exact))
 
     def test_nested_vmaps_over_different_operands(self, route):
-        problems = [make_rows(50, 3, 2, seed=seed) for seed in range(6)]
+        problems = [make_samples(50, 3, 2, seed=seed) for seed in range(6)]
         x, y, w, x_origin, y_origin = (np.stack(parts) for parts in zip(*problems, strict=True))
-        rows = Rows(x[:2], y.reshape(2, 3, 50, 2), w[:3], x_origin[0], y_origin.reshape(2, 3, 2))
-        outer, inner = Rows(0, 0, None, None, 0), Rows(None, 0, 0, None, 0)
-        sums = jax.vmap(jax.vmap(lambda rows: route(rows, Machine("cuda", members=6)), (inner,)), (outer,))(rows)
+        samples = Samples(x[:2], y.reshape(2, 3, 50, 2), w[:3], x_origin[0], y_origin.reshape(2, 3, 2))
+        outer, inner = Samples(0, 0, None, None, 0), Samples(None, 0, 0, None, 0)
+        sums = jax.vmap(jax.vmap(lambda samples: route(samples, Machine("cuda", members=6)), (inner,)), (outer,))(
+            samples
+        )
         for i, j in np.ndindex(2, 3):
-            assert_sums([part[i, j] for part in sums], member(member(rows, outer, i), inner, j))
+            assert_sums([part[i, j] for part in sums], member(member(samples, outer, i), inner, j))
 
 
 @pytest.mark.slow
@@ -200,14 +198,14 @@ class TestDigits:
     def marked():
         """The digit route, with a fallback that answers NaN."""
 
-        def fallback(rows, machine):
-            return jax.tree.map(lambda part: jnp.nan * part, blocked_sums(rows, machine))
+        def fallback(samples, machine):
+            return jax.tree.map(lambda part: jnp.nan * part, xla_sums(samples, machine))
 
         with pretend_card(has_kernels=False):
             yield functools.partial(digits.digit_sums, machine=CUDA, fallback=fallback)
 
     def test_only_spiky_problems_fall_back(self, marked):
-        problems = [make_rows(2000, 4, 2) for _ in range(6)]
+        problems = [make_samples(2000, 4, 2) for _ in range(6)]
         problems[1].x[:, 0] = problems[1].x_origin[0] + (np.arange(2000) == 7)  # sparse, and so exact
         problems[2].x[7, 0] += 50
         problems[3].y[7, 1] += 50
@@ -217,81 +215,81 @@ class TestDigits:
         assert np.isnan(sums.yy).all(1).tolist() == [False, False, True, True, True, True]
 
     def test_the_fallback_stays_conditional_under_vmap(self, marked):
-        rows = jax.tree.map(lambda part: part[None, None], make_rows(10, 2, 1))
-        assert "stablehlo.case" in jax.jit(jax.vmap(jax.vmap(marked))).lower(rows).as_text()
+        samples = jax.tree.map(lambda part: part[None, None], make_samples(10, 2, 1))
+        assert "stablehlo.case" in jax.jit(jax.vmap(jax.vmap(marked))).lower(samples).as_text()
 
     def test_the_longest_chunk_does_not_overflow(self, marked, monkeypatch):
-        d = digits._LONGEST_CHUNK
-        monkeypatch.setattr(digits, "_block_shape", lambda *_: (d, d, 1))
-        rows = Rows(np.tile(np.float32([1, -1]), (d, 1)), np.ones((d, 1), np.float32))
-        assert_sums(jax.jit(marked)(rows), rows, 1e-15)
+        d = plan.LONGEST_DIGIT_CHUNK
+        monkeypatch.setattr(plan, "digit_blocks", lambda *_: (d, d, 1))
+        samples = Samples(np.tile(np.float32([1, -1]), (d, 1)), np.ones((d, 1), np.float32))
+        assert_sums(jax.jit(marked)(samples), samples, 1e-15)
 
     @pytest.mark.parametrize("shape", [(8192, 1024, 100_000), (1 << 20, 8, 100_000), (1 << 30, 4096, 1024)])
     def test_digits_and_their_products_fit_in_a_few_gigabytes(self, shape):
-        height, chunk, width = digits._block_shape(abstract_rows(*shape), CUDA)
+        height, chunk, width = plan.digit_blocks(*shape, CUDA)
         n, chunks = shape[1], -(-height // chunk)
         assert chunks * (3 * chunk + 36 * n) * (n + width) < 3 << 30
 
 
 @pytest.mark.slow
 def test_digits_on_a_card_with_slow_float64():
-    rows = make_rows(300, 50, 3)
+    samples = make_samples(300, 50, 3)
     with interpreted_kernels(89) as ran:
-        assert_sums(jax.jit(nvidia.choose_route(rows, CUDA), static_argnums=1)(rows, CUDA), rows)
+        assert_sums(jax.jit(routes.cross_products, static_argnums=1)(samples, CUDA), samples)
     assert ran == ["_digit_product"] * 2
 
 
-def abstract_rows(d, n, m):
-    return Rows(jax.ShapeDtypeStruct((d, n), np.float32), jax.ShapeDtypeStruct((d, m), np.float32))
+def abstract_samples(d, n, m):
+    return Samples(jax.ShapeDtypeStruct((d, n), np.float32), jax.ShapeDtypeStruct((d, m), np.float32))
 
 
 @pytest.mark.parametrize(
     ("capability", "has_kernels", "members", "shape", "expected"),
     [
-        (90, True, 1, (1000, 10, 3), blocked_sums),
-        (90, True, 1, (1 << 22, 64, 16), tile_sums),
-        (80, True, 1, (2520, 32, 100_000), tile_sums),
-        (90, True, 100_000, (128, 16, 4), tile_sums),
-        (90, True, 1_000_000, (12, 3, 1), blocked_sums),
-        (100, True, 1, (1 << 20, 256, 256), nvidia.digits_then_tiles),
-        (90, False, 1, (1 << 20, 256, 256), blocked_sums),
-        (90, False, 1, (1 << 18, 4096, 1024), nvidia.digits_then_blocked),
-        (89, True, 1, (1 << 22, 64, 16), nvidia.digits_then_blocked),
-        (89, True, 100_000, (128, 16, 4), blocked_sums),
+        (90, True, 1, (1000, 10, 3), Route.XLA),
+        (90, True, 1, (1 << 22, 64, 16), Route.TILES),
+        (80, True, 1, (2520, 32, 100_000), Route.TILES),
+        (90, True, 100_000, (128, 16, 4), Route.TILES),
+        (90, True, 1_000_000, (12, 3, 1), Route.XLA),
+        (100, True, 1, (1 << 20, 256, 256), Route.DIGITS_THEN_TILES),
+        (90, False, 1, (1 << 20, 256, 256), Route.XLA),
+        (90, False, 1, (1 << 18, 4096, 1024), Route.DIGITS_THEN_XLA),
+        (89, True, 1, (1 << 22, 64, 16), Route.DIGITS_THEN_XLA),
+        (89, True, 100_000, (128, 16, 4), Route.XLA),
     ],
 )
 def test_the_route_follows_the_card_and_the_shape(monkeypatch, capability, has_kernels, members, shape, expected):
     monkeypatch.setattr(card, "current", lambda: card.Card(capability, has_kernels))
-    assert nvidia.choose_route(abstract_rows(*shape), Machine("cuda", members=members)) is expected
+    assert plan.route(*shape, True, Machine("cuda", members=members)) is expected
 
 
 @pytest.mark.parametrize("centred", [False, True])
 def test_problems_that_share_x_share_its_sums(centred):
-    rows, machine = make_rows(40, 3, 6, centred=centred), Machine("cuda", members=3)
+    samples, machine = make_samples(40, 3, 6, centred=centred), Machine("cuda", members=3)
 
     def pair_of_outputs(y, y_origin):
-        pair = rows._replace(y=y, y_origin=y_origin)
-        return nvidia.choose_route(pair, machine)(pair, machine)
+        pair = samples._replace(y=y, y_origin=y_origin)
+        return routes.cross_products(pair, machine)
 
     # Asking for no batch axis on the sums of x raises if they have one.
     sums = jax.vmap(pair_of_outputs, (1, 0), Sums(None, 0, None, 1, 0))(
-        rows.y.reshape(40, 3, 2), rows.y_origin.reshape(3, 2) if centred else None
+        samples.y.reshape(40, 3, 2), samples.y_origin.reshape(3, 2) if centred else None
     )
     y = sums.y.ravel() if centred else None
-    assert_sums(sums._replace(y=y, xy=sums.xy.reshape(3, 6), yy=sums.yy.ravel()), rows)
+    assert_sums(sums._replace(y=y, xy=sums.xy.reshape(3, 6), yy=sums.yy.ravel()), samples)
 
 
 @pytest.mark.parametrize(("shape", "in_digits"), [((1 << 22, 64, 16), False), ((1 << 18, 4096, 1024), True)])
 def test_lowering_for_cuda_needs_no_card(shape, in_digits, monkeypatch):
     monkeypatch.setattr(card, "current", lambda: card.Card(90, False))
-    rows = abstract_rows(*shape)
-    route = jax.jit(nvidia.choose_route(rows, CUDA), static_argnums=1)
-    text = route.trace(rows, CUDA).lower(lowering_platforms=("cuda",)).as_text()
+    samples = abstract_samples(*shape)
+    route = jax.jit(routes.cross_products, static_argnums=1)
+    text = route.trace(samples, CUDA).lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert any("xf64>" in line for line in products)
     assert any("xi8>" in line for line in products) == in_digits
 
 
 def test_triton_is_not_imported_until_a_kernel_is_needed():
-    check = "import sys, jaxmlr._products.nvidia; sys.exit('triton' in sys.modules)"
+    check = "import sys, jaxmlr._backends.routes; sys.exit('triton' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], cwd=Path(__file__).parents[1], check=True)

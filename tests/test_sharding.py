@@ -18,8 +18,9 @@ from reference import assert_close, assert_fits, problem
 
 import jaxmlr
 from jaxmlr import _fit
-from jaxmlr._arrays import accept_problem
-from jaxmlr._sharding import layout_of
+from jaxmlr._inputs.problem import read_data
+from jaxmlr._solve.options import Settings
+from jaxmlr._transforms.sharding import layout_of
 
 D, N, M = 4000, 5, 8
 LAYOUTS = {
@@ -92,8 +93,9 @@ def test_eager_calls_on_deficient_weighted_data(axis_type, dtype, x64):
         assert_fits(
             jax.tree.map(lambda leaf: np.asarray(leaf)[0], result), x[0], y[0], fit_intercept=True, weights=weights[0]
         )
-    arguments = accept_problem(*shards, weights)
-    assert 0 < largest_exchange(_fit._fit.lower(arguments, True, layout_of(arguments))) < D // 8
+    arrays = read_data(*shards, weights)
+    static = {"settings": Settings.of(arrays, True), "layout": layout_of(arrays.problem())}
+    assert 0 < largest_exchange(jax.jit(lambda problem: _fit._fit(problem, **static)).lower(arrays.problem())) < D // 8
 
 
 def test_weights_for_each_output_and_inference():

@@ -3,6 +3,7 @@ import itertools
 import operator
 import sys
 from pathlib import Path
+from unittest import mock
 
 import chex
 import jax
@@ -14,7 +15,9 @@ from hypothesis import strategies as st
 from reference import assert_as_good_as_qr, assert_close, assert_fits, lstsq, problem, without_float64
 
 import jaxmlr
-from jaxmlr import Status, Summary, _stream, _summary, summarize, summarize_stream
+from jaxmlr import Status, Summary, summarize, summarize_stream
+from jaxmlr._backends import plan
+from jaxmlr._transforms import stream
 
 DATA = Path(__file__).parent / "data"
 
@@ -138,7 +141,7 @@ def test_clear_errors():
         summarize_stream((x, y))
 
 
-def test_stream_of_ragged_batches_in_a_reused_buffer():
+def test_stream_of_ragged_batches_in_a_reused_buffer(caplog):
     x, y = problem(3000, 4, 2)
     ends = np.cumsum([0, 100, 0, 1, *range(30, 80)])
 
@@ -148,9 +151,9 @@ def test_stream_of_ragged_batches_in_a_reused_buffer():
             buffer[: stop - start] = x[start:stop]
             yield buffer[: stop - start], jnp.asarray(y[start:stop])
 
-    compiled = _summary._summarize._cache_size()
-    assert_fits(summarize_stream(batches()).fit(), x[: ends[-1]], y[: ends[-1]])
-    assert _summary._summarize._cache_size() - compiled <= 2
+    with jax.log_compiles():
+        assert_fits(summarize_stream(batches()).fit(), x[: ends[-1]], y[: ends[-1]])
+    assert caplog.text.count("Compiling jit(_summarize)") == 2
 
 
 def test_progress_bar_is_optional(capsys, monkeypatch):
@@ -166,15 +169,12 @@ def test_progress_bar_is_optional(capsys, monkeypatch):
 def test_fit_streams_a_mapped_file(tmp_path, monkeypatch):
     x, y = problem(3000, 4, 2, offset=1)
     np.save(tmp_path / "x.npy", x)
-    monkeypatch.setattr(_stream, "_MAPPED_BYTES", 1000)
-    monkeypatch.setattr(_stream, "_BATCH_BYTES", 10_000)
-    lengths = []
-    monkeypatch.setattr(
-        _stream, "summarize", lambda x, y, weights: lengths.append(len(x)) or summarize(x, y, weights=weights)
-    )
+    monkeypatch.setattr(plan, "MAPPED_BYTES", 1000)
+    monkeypatch.setattr(plan, "_STREAM_BYTES", 10_000)
+    monkeypatch.setattr(stream, "staged", staged := mock.Mock(wraps=stream.staged))
     options = {"fit_intercept": True, "weights": np.arange(3000) % 3, "ridge": 0.1}
     assert_fits(jaxmlr.fit(np.load(tmp_path / "x.npy", mmap_mode="r"), y, **options), x, y, **options)
-    assert len(lengths) > 5
+    assert staged.call_count > 5
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

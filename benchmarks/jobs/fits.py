@@ -14,7 +14,7 @@ from benchmarks.jobs.ours import fitting, ours
 from benchmarks.jobs.solvers import NORMAL_EQUATIONS, normal_equations, peers
 from benchmarks.libraries import Jax, JaxLoop
 
-BATCH_ROWS = 65_536
+BATCH_SAMPLES = 65_536
 
 
 def fit(spec: Spec, way: str = "eager", everyone: bool = False) -> Job:
@@ -47,7 +47,7 @@ def summarize(spec: Spec, way: str = "eager") -> Job:
 def stream(spec: Spec) -> Job:
     def cut(data: Data) -> list[Any]:
         arrays = [array for array in data if array is not None]
-        return [[array[at : at + BATCH_ROWS] for array in arrays] for at in range(0, spec.d, BATCH_ROWS)]
+        return [[array[at : at + BATCH_SAMPLES] for array in arrays] for at in range(0, spec.d, BATCH_SAMPLES)]
 
     def run(*batches: Any) -> jaxmlr.Fit:
         return jaxmlr.summarize_stream(batches, progress=False).fit(fit_intercept=spec.intercept)

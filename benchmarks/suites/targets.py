@@ -64,7 +64,7 @@ def batches(gpu: bool) -> Iterator[Case]:
 
 
 def streaming(gpu: bool) -> Iterator[Case | Probe]:
-    for spec in (Spec(64 * fits.BATCH_ROWS, 256, 256),) * gpu + (Spec(16 * fits.BATCH_ROWS, 64, 16),):
+    for spec in (Spec(64 * fits.BATCH_SAMPLES, 256, 256),) * gpu + (Spec(16 * fits.BATCH_SAMPLES, 64, 16),):
         yield Case("stream", spec.but(intercept=True), fits.stream, [Target(0.8, "jaxmlr.fit")])
     yield Probe("Peak memory of a stream", probes.peak_memory)
     yield Probe("A mapped file under a memory cap", probes.capped_file)

@@ -1,58 +1,62 @@
 """The default descent: conjugate gradients for each row, on standardised columns, in float64."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmlr._descent.landscape import NO_DERIVATIVE, Landscape, Path, walk
-from jaxmlr._linalg import finite, nonzero
-from jaxmlr._machine import Machine
-from jaxmlr._seal import restore, sealed, stow
-from jaxmlr._solve.types import Settings
+from jaxmlr._descent.certificate import Tolerance, certify
+from jaxmlr._descent.landscape import NO_DERIVATIVE, Landscape
+from jaxmlr._descent.walk import Path, Position, walk
+from jaxmlr._jax.bits import Numbers
+from jaxmlr._jax.linalg import one_if_zero, zero_if_bad
+from jaxmlr._jax.machine import Machine
+from jaxmlr._jax.seal import restore, sealed
+from jaxmlr._solve.options import Settings
+from jaxmlr._solve.refine import evaluate
+from jaxmlr._solve.report import Solution
 
 
 class _State(NamedTuple):
-    coef: Array
+    point: Array
     gradient: Array
-    downhill: Array  # minus the gradient, as standardised columns would see it
     direction: Array
-    active: Array
-    error: Array
 
 
 @sealed(NO_DERIVATIVE)
 def conjugate_gradients(
-    machine: Machine, landscape: Landscape, coef: Any, _: Any, tol: Any, *, max_steps: int, settings: Settings
-) -> Path:
-    landscape = restore(landscape, machine)
-    scatter, units = landscape.moments.scatter, landscape.units()
-    m, n = len(landscape.valid), units.shape[1]
-    coef = jnp.zeros((m, n), machine.widest) if coef is None else finite(coef.astype(machine.widest))
-    # Standardising changes which solution is the smallest, unless we can project or a ridge settles it.
-    scales = units if landscape.factored is not None else jnp.where(landscape.ridge[:, None] > 0, units, 1)
-    tol = jnp.finfo(settings.dtype).eps / 4 if tol is None else tol
-    of_coef, of_residual = landscape.blur()
+    machine: Machine, landscape: Landscape, start: tuple[Numbers | None, Numbers | None], tol: Numbers | None, *,
+    max_steps: int, settings: Settings,
+) -> Path:  # fmt: skip
+    landscape, eps = restore(landscape, machine), float(jnp.finfo(settings.dtype).eps)
+    tolerance = Tolerance(eps / 4, 4 * eps) if tol is None else Tolerance(*[tol.astype(machine.widest)] * 2)
 
-    def arrive(coef: Array) -> _State:
-        gradient = jax.grad(landscape.loss)(coef)
-        downhill = -landscape.project(landscape.project(gradient) / scales / scales)
-        errors = jnp.maximum(scatter.errors(coef), 0)
-        goal = jnp.maximum(tol, of_coef) * landscape.size(coef) + of_residual * jnp.sqrt(errors)
-        active = landscape.valid & ~(landscape.distance(gradient) <= goal)
-        error = jnp.where(landscape.valid, errors, jnp.nan).sum()
-        return _State(coef, gradient, downhill, downhill, active, error.astype(settings.dtype))
+    def arrive(point: Array, is_stuck: Array) -> Position[_State]:
+        gradient = landscape.gradient(point)
+        errors = evaluate(landscape.moments, landscape.norms, landscape.coef_of(point)).residual_norm ** 2
+        error = jnp.where(landscape.valid, errors, jnp.nan).sum().astype(settings.dtype)
+        return Position(_State(point, gradient, -gradient), landscape.steepness(point, gradient), is_stuck, error)
 
-    def step(old: _State) -> _State:
-        length = -_dot(old.gradient, old.direction) / nonzero(2 * landscape.curvature(old.direction))
-        new = arrive(jnp.where(old.active[:, None], old.coef + length[:, None] * old.direction, old.coef))
+    def step(position: Position[_State], moving: Array) -> Position[_State]:
+        old = position.state
+        length = -_dot(old.gradient, old.direction) / (2 * (curvature := landscape.curvature(old.direction)))
+        is_stuck = position.is_stuck | (moving & ~(curvature > 0))  # only rounding is left in that direction
+        moves = (moving & ~is_stuck)[:, None]
+        position = arrive(jnp.where(moves, old.point + length[:, None] * old.direction, old.point), is_stuck)
         # Polak and Ribière's choice restarts by itself when rounding has spoilt the conjugacy.
-        memory = _dot(new.downhill, new.gradient - old.gradient) / nonzero(_dot(old.downhill, old.gradient))
-        return new._replace(direction=new.downhill + jnp.maximum(memory, 0)[:, None] * old.direction)
+        new = position.state
+        memory = _dot(new.gradient, new.gradient - old.gradient) / one_if_zero(_dot(old.gradient, old.gradient))
+        direction = jnp.where(moves, new.direction + jnp.maximum(memory, 0)[:, None] * old.direction, old.direction)
+        return position._replace(state=new._replace(direction=direction))
 
-    state, steps, history = walk(step, arrive(landscape.project(coef)), max_steps)
-    return Path(stow(state.coef), None, ~state.active, steps, history)
+    def judge(position: Position[_State]) -> tuple[Solution, Array]:
+        coef, is_flat = landscape.coef_of(position.state.point), position.steepness == 0
+        return certify(landscape, coef, None, is_flat, tolerance, settings, machine)
+
+    coef = jnp.zeros((len(landscape.valid), len(landscape.norms.x))) if start[0] is None else start[0]
+    first = arrive(landscape.point_of(zero_if_bad(coef.astype(machine.widest))), ~landscape.valid)
+    # The distance is the steepness times up to the squared condition number. By default, allow for 100 at once.
+    return walk(step, judge, first, tolerance.of_point / (1e4 if tol is None else 1), max_steps)
 
 
 def _dot(a: Array, b: Array) -> Array:

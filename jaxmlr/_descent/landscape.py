@@ -1,140 +1,90 @@
-"""The error surface that a descent walks on, the loop that records the walk, and its result."""
+"""The error surface that a descent walks on, and how steep it is. Nothing here is factored."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxmlr._linalg import column_norms, nonzero, squares
-from jaxmlr._machine import Machine
-from jaxmlr._products.moments import Moments, row_moments, triangle_moments
-from jaxmlr._products.scatter import Gram
-from jaxmlr._seal import restore, sealed, stow
-from jaxmlr._solve.rank import shifted_norms
-from jaxmlr._solve.report import report
-from jaxmlr._solve.single import Solver, is_wide
-from jaxmlr._solve.types import Factored, Problem, Settings, Solution, Status
-from jaxmlr._transforms import in_any_problem
+from jaxmlr._inputs.problem import Problem
+from jaxmlr._jax.linalg import one_if_zero, squares
+from jaxmlr._jax.machine import Machine
+from jaxmlr._jax.seal import sealed, stow
+from jaxmlr._moments.measure import triangle_moments
+from jaxmlr._moments.moments import Moments
+from jaxmlr._moments.origin import samples_of
+from jaxmlr._moments.scatter import Gram, Norms, Root
+from jaxmlr._moments.source import WideSource, is_wide, measure
+from jaxmlr._solve.options import Options, Settings
+from jaxmlr._solve.refine import unit_of_y
 
 NO_DERIVATIVE = "fit_descent is not differentiable. jaxmlr.fit finds the same answer, and is."
-LARGEST_SQUARE = 4096  # beyond this in both d and n, no square matrix is formed, so rank is not tested
 
 
 class Landscape(NamedTuple):
-    """One problem's penalised error, as a function of the coefficients.
+    """One problem's penalised error. A *point* on it is `coef` in the units that standardise x and y.
 
     Attributes:
-        moments: they hold the rows themselves when n is large.
-        ridge: (1|m,).
+        moments: they hold the samples themselves when n is large.
+        norms: those of the moments.
+        centring: as in `WideSource`.
+        ridges: (1|m,).
         valid: (m,) the outputs that no bad value touches.
-        rank: (1|m,).
-        factored: tells which directions the data determine, and how far off the minimum is; None if too large.
     """
 
     moments: Moments
-    ridge: Array
+    norms: Norms
+    centring: Array | None
+    ridges: Array
     valid: Array
-    rank: Array
-    factored: Factored | None
 
-    def loss(self, coef: Array) -> Array:
-        """The penalised E_MLR, with each intercept at its best."""
-        return (self.moments.scatter.errors(coef) + self.ridge * squares(coef).sum(1)).sum()
+    @property
+    def x_units(self) -> Array:
+        """(1|m, n)."""
+        return one_if_zero(jnp.hypot(self.norms.x, jnp.sqrt(self.ridges)[:, None]))
+
+    def point_of(self, coef: Array) -> Array:
+        return coef / unit_of_y(self.norms)[:, None] * self.x_units
+
+    def coef_of(self, point: Array) -> Array:
+        return point / self.x_units * unit_of_y(self.norms)[:, None]
+
+    def gradient(self, point: Array) -> Array:
+        """That of the penalised E_MLR, with each intercept at its best."""
+        return jax.grad(lambda point: self._errors(self.moments.scatter, point).sum())(point)
 
     def curvature(self, direction: Array) -> Array:
-        """Half the second derivative of `loss` along each row of `direction`."""
-        return self.moments.scatter.without_y().errors(direction) + self.ridge * squares(direction).sum(1)
+        """Half the second derivative of the error along each row of `direction`."""
+        return self._errors(self.moments.scatter.without_y(), direction)
 
-    def units(self) -> Array:
-        """(1|m, n) the scales that standardise the columns."""
-        return nonzero(jnp.hypot(self.moments.scatter.x_norms(), jnp.sqrt(self.ridge)[:, None]))
+    def steepness(self, point: Array, gradient: Array, bias: Array | float = 0.0) -> Array:
+        """(m,) the length of the gradient over that of the point; zero once it is lost in its own rounding."""
+        size, of_x = jnp.linalg.norm(point, axis=1), jnp.linalg.norm(self.norms.x / self.x_units, axis=1)
+        noise = 4 * jnp.finfo(point.dtype).eps * (point.shape[1] ** 0.5 * size + of_x)
+        slope = jnp.hypot(jnp.linalg.norm(gradient, axis=1) / 2, bias)
+        return jnp.where(slope <= noise, 0, slope / size)
 
-    def project(self, vectors: Array) -> Array:
-        return vectors if self.factored is None else self.factored.project(vectors)
+    def excess_bias(self, coef: Array, intercept: Array, eps: float) -> Array:
+        """(m,) how far `intercept` is from the best one, beyond two of its roundings, in the units of a point."""
+        excess = jnp.maximum(jnp.abs(self.moments.bias(coef, intercept)) - 2 * eps * jnp.abs(intercept), 0)
+        return jnp.sqrt(self.moments.weight) * excess / unit_of_y(self.norms)
 
-    def size(self, vectors: Array) -> Array:
-        """(m,) the standardised length of each row."""
-        return column_norms((vectors * self.units()).T)
-
-    def distance(self, gradient: Array) -> Array:
-        """(m,) how far from the minimum a point with this gradient is.
-
-        A small gradient alone proves little in a narrow valley, so the factor is consulted where there is one.
-        """
-        if self.factored is None:
-            return self.size(gradient / self.units() ** 2) / 2
-        return self.size(self.factored.apply(gradient, self.ridge)) / 2
-
-    def blur(self) -> tuple[Array, Array]:
-        """(1|m,) each: the rounding noise in `distance`, for a unit size of coef and of the residual."""
-        norms, eps = self.moments.scatter.x_norms(), 8 * jnp.finfo(self.ridge.dtype).eps
-        if self.factored is None:
-            condition = of_x = jnp.sqrt(len(norms))
-        else:
-            factor, gains = self.factored.factor, self.factored.gains(self.ridge)
-            of_x = jnp.sqrt(gains @ squares(norms[:, None] * factor).sum(0))
-            condition = jnp.hypot(of_x, jnp.sqrt(self.ridge * (gains @ squares(factor).sum(0))))
-        return eps * condition * (condition if isinstance(self.moments.scatter, Gram) else 1), eps * condition * of_x
-
-
-class Path(NamedTuple):
-    """Where a descent ended. An intercept of None stands for the best one."""
-
-    coef: Any
-    intercept: Array | None
-    converged: Array
-    steps: Array
-    history: Array
+    def _errors(self, scatter: Gram | Root, point: Array) -> Array:
+        penalty = squares(point * (jnp.sqrt(self.ridges)[:, None] / self.x_units)).sum(1)
+        return scatter.residuals(self.coef_of(point), unit_of_y(self.norms)).squares + penalty
 
 
 @sealed(NO_DERIVATIVE)
-def survey(machine: Machine, problem: Problem, *, settings: Settings) -> Landscape:
-    """Read the data, once."""
-    solver = Solver.for_problem(problem, settings, machine)
-    rows, precision = solver.rows, solver.precision
-    assert rows is not None
-    d, n = rows.x.shape
-    if min(d, n) > LARGEST_SQUARE:
-        moments, factored = row_moments(rows, machine), None
-        rank = jnp.minimum((shifted_norms(moments) > 0).sum(), moments.row_count - settings.fit_intercept)
-        rank = jnp.where(solver.ridges > 0, n, rank)
-    else:
-        if is_wide(d, n, settings.fit_intercept) or precision.gram_suffices:
-            moments = solver.measure()
-        else:
-            moments, solver = triangle_moments(rows, machine), solver.without_rows()
-        factored = solver.factor(moments, solver.ridges.min(), spectral=len(solver.ridges) > 1)
-        rank = factored.rank_under(solver.ridge, moments.row_count)
-    valid = moments.valid_outputs() & solver.valid_options
-    return stow(Landscape(moments, solver.ridges, valid, rank.astype(jnp.int32), factored))
-
-
-def walk(step: Callable[[Any], Any], state: Any, max_steps: int) -> tuple[Any, Array, Array]:
-    """Repeat `step` while any of `state.active` is true. Returns the state, the steps and each `state.error`."""
-
-    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        index, state, steps, history = carry
-        following = step(state)
-        return index + 1, following, steps + state.active.any(), history.at[index + 1].set(following.error)
-
-    def unfinished(carry: tuple[Any, ...]) -> Array:
-        return (carry[0] < max_steps) & in_any_problem(carry[1].active)
-
-    zero = jnp.zeros((), jnp.int32)
-    start = (zero, state, zero, jnp.full(max_steps + 1, state.error))
-    last, state, steps, history = lax.while_loop(unfinished, advance, start)
-    return state, steps, jnp.where(jnp.arange(max_steps + 1) > last, state.error, history)
-
-
-@sealed(NO_DERIVATIVE)
-def finish(machine: Machine, landscape: Landscape, path: Path, *, settings: Settings) -> Solution:
-    landscape, path = restore((landscape, path), machine)
-    moments, coef = landscape.moments, landscape.project(path.coef)
-    miss = 0 if path.intercept is None else moments.miss(path.coef, path.intercept)
-    errors = moments.scatter.errors(coef) + moments.weight * miss**2
-    solution = report(
-        moments._replace(y_mean=moments.y_mean + miss), coef, errors, landscape.rank, landscape.valid, settings
+def measure_landscape(machine: Machine, problem: Problem, *, settings: Settings) -> Landscape:
+    """Read the data, once. The result is stowed."""
+    samples, options = (
+        samples_of(problem, settings.fit_intercept, machine),
+        Options.of(problem.ridge, None, settings, machine),
     )
-    status = jnp.where(landscape.valid & ~path.converged, Status.NOT_CONVERGED, solution.status)
-    return solution._replace(status=status.astype(jnp.int32))
+    if options.precision.gram_suffices or is_wide(*samples.shape[:2], settings.fit_intercept, machine):
+        source = measure(samples, machine)
+        moments, centring = source.moments, source.centring if isinstance(source, WideSource) else None
+    else:
+        moments, centring = triangle_moments(samples, machine), None
+    norms = moments.scatter.norms()
+    return stow(Landscape(moments, norms, centring, options.ridges, moments.valid_outputs(norms) & options.valid))

@@ -1,1 +1,1 @@
-"""From Moments to coefficients: rank, the fast and the careful solve, batches, and the derivative."""
+"""From Moments to a model, in small dense algebra: factor, judge the rank, refine, and report."""

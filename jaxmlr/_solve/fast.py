@@ -1,92 +1,110 @@
-"""The fast solves: factor the normal equations, or their dual, and say whether that can be trusted."""
+"""The fast factorisations: of the normal equations, or of their dual. Each says whether it can be trusted."""
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmlr._linalg import eigh, nonzero, squares
-from jaxmlr._machine import Machine
-from jaxmlr._precision import Precision
-from jaxmlr._products.moments import Moments
-from jaxmlr._solve.cholesky import inverse_cholesky
-from jaxmlr._solve.rank import input_noise, shifted_norms
-from jaxmlr._solve.types import Factored
-
-# An eigendecomposition errs in proportion to the largest eigenvalue, whatever the columns' units.
-_NORMWISE_LIMIT = 1e-9
+from jaxmlr._backends.cholesky import inverse_cholesky
+from jaxmlr._jax.batching import keep_or_redo
+from jaxmlr._jax.linalg import eigh, one_if_zero, squares
+from jaxmlr._moments.scatter import Norms
+from jaxmlr._moments.source import Source, WideSource
+from jaxmlr._solve.factor import Columns, Factor
+from jaxmlr._solve.options import Goal, Options
+from jaxmlr._solve.rank import column_noise
 
 
-def factor_gram(
-    moments: Moments, ridge: Array, rcond: Array | None, precision: Precision, machine: Machine, spectral: bool
-) -> tuple[Factored, Array]:
-    """Factor XᴴX + ridge. A `spectral` factorisation also serves every larger ridge."""
-    gram, norms = moments.scatter, shifted_norms(moments)
-    limit = precision.gram_limit(len(norms))
-    noise = jnp.maximum(input_noise(moments, rcond, precision) ** 2, limit * norms**2)
-    return _factor(gram.xx, gram.xy, ridge, noise, norms == 0, limit, machine, spectral)
+def factor_gram(source: Source, ridge: Array, options: Options) -> Factor:
+    """Cholesky's factor of XᴴX + ridge. Columns of zeros are left out."""
+    moments, precision = source.moments, options.precision
+    (gram, xy, _), norms = moments.scatter, moments.scatter.norms()
+    sizes, least = moments.as_multiplied(norms), precision.least_eigenvalue(len(gram))
+    if options.settings.goal is Goal.STANDARD_ERRORS and precision.refines:
+        least = max(least, precision.working**0.375)  # they get no refinement, and should keep 5/8 of the digits
+    alive = sizes.x > 0
+    columns = _inverse_root(gram, ridge, alive, options)
+    trusted = _is_above_noise(columns, jnp.maximum(column_noise(moments, norms, ridge, options), least**0.5 * sizes.x))
+    trusted |= ~moments.valid_outputs(norms).any()  # no care can mend bad values
+    if not precision.gram_suffices:
+        trusted &= _squares_are_in_range(source, sizes)
+    basis = Columns(jnp.diag(alive).astype(gram.dtype))
+    return _factor(Columns(columns), columns.conj().T @ xy, ridge, trusted, basis, alive.sum(), alive, norms)
 
 
-def factor_dual(
-    moments: Moments,
-    null_row: Array | None,
-    ridge: Array,
-    rcond: Array | None,
-    precision: Precision,
-    machine: Machine,
-    spectral: bool,
-) -> tuple[Factored, Array]:
-    """Factor X Xᴴ + ridge, for moments that hold the d < n rows of X themselves.
+def factor_kernel(source: WideSource, ridge: Array, options: Options, spectral: bool) -> Factor:
+    """F = Xᴴ (X Xᴴ + ridge)⁻¹, for d < n.
 
-    `null_row` (d,) is the unit vector that centring has removed from every column, if any.
+    With a ridge in it, F gives the coefficients but not the inverse. A `spectral` F has none, and serves them all.
     """
-    x, y = moments.scatter.x, moments.scatter.y
+    moments, precision = source.moments, options.precision
+    (x, y, _), norms = moments.scatter, moments.scatter.norms()
     kernel = x @ x.conj().T
     sizes = kernel.diagonal().real
-    if null_row is not None:
-        kernel += sizes.max() * jnp.outer(null_row, null_row)
-    limit = max(precision.gram_limit(len(x)), _NORMWISE_LIMIT)
-    column_noise = jnp.maximum(input_noise(moments, rcond, precision), precision.root_noise * shifted_norms(moments))
-    noise = jnp.maximum(column_noise.max() ** 2, limit * kernel.diagonal().real)
-    dead = sizes == 0 if null_row is None else null_row == 0
-    dual, trusted = _factor(kernel, y, ridge, noise, dead, limit, machine, spectral)
-    in_range = (sizes > jnp.finfo(sizes.dtype).tiny / limit) | (x == 0).all(1)
-    rank = jnp.maximum(dual.rank - (null_row is not None), 0)
-    return dual._replace(rank=rank), trusted & in_range.all()
+    alive = sizes > 0
+    if source.centring is not None:  # fill the one direction that centring emptied; no column of x sees it
+        kernel += sizes.max() * jnp.outer(source.centring, source.centring)
+        alive = source.centring > 0
 
+    ridge = jnp.zeros_like(ridge) if spectral else ridge
+    # Samples cannot be rescaled as columns can, so the condition of the kernel is not that of the problem.
+    least = max(precision.least_eigenvalue(len(x)), 1 / precision.largest_condition)
+    of_columns = jnp.maximum(
+        column_noise(moments, norms, ridge, options), precision.root_noise * moments.as_multiplied(norms).x
+    )
+    noise = jnp.maximum(of_columns.max(), jnp.sqrt(least * kernel.diagonal().real))
+    if spectral:
+        values, vectors = eigh(_with_diagonal(kernel, ridge, alive))
+        lengths, vectors = values**-0.5, jnp.where(alive[:, None], vectors, 0)
+        root, mix, targets = vectors * lengths, vectors / values, vectors.conj().T @ y
+        noise = jnp.maximum(noise, jnp.sqrt(least * values[0]))  # eigenvalues err in proportion to the largest
+    else:
+        lengths, root = None, _inverse_root(kernel, ridge, alive, options)
+        mix, targets = root @ root.conj().T, y
 
-def primal_of(dual: Factored, moments: Moments) -> Factored:
-    """The factored XᴴX, from a spectral factorisation of X Xᴴ that has no ridge in it."""
-    basis = moments.scatter.x.conj().T @ dual.factor
-    root = jnp.sqrt(dual.softness)
-    identified = jnp.zeros(len(basis), bool)
-    return dual._replace(factor=basis * root, targets=dual.targets / root, basis=basis, identified=identified)
+    in_range = (sizes > jnp.finfo(sizes.dtype).tiny / least) | (x == 0).all(1)
+    trusted = (_is_above_noise(root, noise) & in_range.all()) | ~moments.valid_outputs(norms).any()
+    rank = jnp.where(sizes.max() > 0, alive.sum() - (source.centring is not None), 0)
+    identified = jnp.zeros(x.shape[1], bool)
+    factor = _factor(Columns(mix, x), targets, ridge, trusted, Columns(root, x), rank, identified, norms)
+    return factor._replace(lengths=lengths)
 
 
 def _factor(
-    gram: Array,
-    right_sides: Array,
-    ridge: Array,
-    noise: Array,
-    dead: Array,
-    limit: float,
-    machine: Machine,
-    spectral: bool,
-) -> tuple[Factored, Array]:
-    """Factor gram + ridge, and test that it exceeds diag(noise). Dead rows and columns are left out."""
-    n, largest = len(gram), nonzero(gram.diagonal().real.max())
-    diagonal = jnp.eye(n, dtype=bool)
-    gram = jnp.where(diagonal & dead, largest, gram)
-    if spectral:
-        values, vectors = eigh(gram)
-        softness = 1 / (values + ridge)
-        factor, share = vectors * jnp.sqrt(softness), values * softness
-        noise = jnp.maximum(noise, max(limit, _NORMWISE_LIMIT) * values[0] * ~dead)
-        noise = jnp.where(jnp.isfinite(gram.diagonal()), noise, jnp.nan)
-    else:
-        factor = inverse_cholesky(jnp.where(diagonal, gram + ridge, gram), machine)
-        share, softness = jnp.ones_like(noise), jnp.zeros_like(noise)
-    factor = jnp.where(dead[:, None], 0, factor)
-    # The trace of noise · inverse bounds its largest eigenvalue, and costs no second factorisation.
-    trusted = (noise * squares(factor).sum(1)).sum() < 1
-    basis, rank = (diagonal & ~dead).astype(gram.dtype), (~dead).sum(dtype=jnp.int32)
-    targets = right_sides.T @ factor.conj()
-    return Factored(factor, share, softness, targets, basis, ~dead, rank, jnp.zeros_like(largest)), trusted
+    columns: Columns, targets: Array, ridge: Array, trusted: Array, basis: Columns, rank: Array, identified: Array,
+    norms: Norms,
+) -> Factor:  # fmt: skip
+    """A Factor that has dropped only what is exactly zero."""
+    largest, zero = jnp.where(trusted, jnp.inf, -jnp.inf).astype(ridge.dtype), jnp.zeros_like(ridge)
+    rank, is_smallest = rank.astype(jnp.int32), jnp.ones((), bool)
+    return Factor(columns, targets, ridge, largest, None, basis, rank, identified, is_smallest, zero, norms)
+
+
+def _inverse_root(matrix: Array, ridge: Array, alive: Array, options: Options) -> Array:
+    """F with F Fᴴ = (matrix + ridge)⁻¹ among the indices that are alive."""
+    return jnp.where(alive[:, None], inverse_cholesky(_with_diagonal(matrix, ridge, alive), options.machine), 0)
+
+
+def _with_diagonal(matrix: Array, ridge: Array, alive: Array) -> Array:
+    """matrix + ridge, with an ordinary pivot for each index that is not alive."""
+    pivot = one_if_zero(matrix.diagonal().real.max())
+    return jnp.where(jnp.eye(len(matrix), dtype=bool), jnp.where(alive, matrix + ridge, pivot), matrix)
+
+
+def _is_above_noise(inverse_root: Array, noise: Array) -> Array:
+    """Whether the matrix exceeds diag(noise²). A trace bounds the largest eigenvalue, and costs no factorisation."""
+    return squares(noise[:, None] * inverse_root).sum() < 1
+
+
+def _squares_are_in_range(source: Source, sizes: Norms) -> Array:
+    """Whether every square that vanished or is not finite came from such data, and not from its units."""
+    limits, lengths = jnp.finfo(sizes.x.dtype), jnp.concatenate(sizes)
+    shortest, longest = (limits.tiny / limits.eps) ** 0.5, limits.max**0.5
+    fine = (lengths > shortest) & (lengths < longest)
+
+    def explained_by_data() -> Array:
+        plain = source.magnitudes()
+        if plain is None:
+            return jnp.ones((), bool)
+        is_ordinary = (plain > shortest / limits.eps) & (plain < longest)
+        return (fine | is_ordinary | (plain == 0) | ~jnp.isfinite(plain)).all() | ~jnp.isfinite(source.moments.weight)
+
+    return keep_or_redo(fine.all(), fine.all(), explained_by_data)

@@ -3,20 +3,24 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmlr._precision import Precision
-from jaxmlr._products.moments import Moments
+from jaxmlr._moments.moments import Moments
+from jaxmlr._moments.scatter import Norms
+from jaxmlr._solve.options import Options
+
+# Columns that users compute carry a few roundings each. And in a direction 16 roundings long, rounding the
+# coefficients adds under 1% of what that direction explains to the error; at 2 it could add nearly all.
+_USUAL_ROUNDINGS, _FEWEST_ROUNDINGS = 16, 2
 
 
-def shifted_norms(moments: Moments) -> Array:
-    """The norm of each column as it was multiplied: shifted, but not yet centred. Zero for a dead column."""
-    return jnp.hypot(moments.scatter.x_norms(), jnp.sqrt(moments.weight) * jnp.abs(moments.x_mean))
+def column_noise(moments: Moments, norms: Norms, ridge: Array, options: Options) -> Array:
+    """(n,) how far each centred column of x may be from the truth, or from what rounded coefficients can use.
 
-
-def input_noise(moments: Moments, rcond: Array | None, precision: Precision) -> Array:
-    """How far rounding may have moved each centred column of x.
-
-    The second term is why centring cannot rescue a column whose offset has swallowed its variation.
+    Centring cannot rescue a column whose offset has swallowed its variation. That matters only without a ridge,
+    since a ridge makes the answer unique for the values as they are stored.
     """
-    relative = 16 * precision.input_eps if rcond is None else rcond
-    offset = jnp.sqrt(moments.weight) * jnp.abs(moments.x_origin + moments.x_mean)
-    return jnp.hypot(relative * moments.scatter.x_norms(), precision.input_eps * offset)
+    precision = options.precision
+    relative = _USUAL_ROUNDINGS * jnp.maximum(precision.stored, precision.result)
+    if options.rcond is not None:
+        relative = jnp.maximum(options.rcond, _FEWEST_ROUNDINGS * precision.result)
+    offset = jnp.sqrt(moments.weight) * jnp.abs(moments.centre)
+    return jnp.hypot(relative * norms.x, jnp.where(ridge > 0, 0, precision.stored * offset))

@@ -1,88 +1,152 @@
-"""Turning coefficients into a Solution in the caller's precision."""
+"""What a solve has found, and how it is handed over in the results' precision."""
+
+import enum
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxmlr._bits import pack, split
-from jaxmlr._linalg import column_norms, finite, nonzero, squares
-from jaxmlr._precision import is_single, real_dtype
-from jaxmlr._products.moments import Moments
-from jaxmlr._solve.types import Factored, Inverse, Settings, Solution, Spread, Status
+from jaxmlr._jax.batching import select
+from jaxmlr._jax.bits import pack, split
+from jaxmlr._jax.dtypes import is_single, real_dtype
+from jaxmlr._jax.linalg import column_norms, one_if_zero, zero_if_bad
+from jaxmlr._moments.moments import Moments
+from jaxmlr._solve.factor import Factor
+from jaxmlr._solve.options import Goal, Options, Settings
+from jaxmlr._solve.refine import Model
 
 
-def report(moments: Moments, coef: Array, errors: Array, rank: Array, valid: Array, settings: Settings) -> Solution:
-    """The Solution, in which outputs that are not `valid` (m,) are NaN."""
-    n, centre = coef.shape[1], centre_of(moments, settings)
-    from_origin = 0 if centre is None else (centre[0].astype(moments.x_mean.dtype).sum(0) - moments.x_origin)
-    level = moments.y_origin + (moments.y_mean + coef @ (from_origin - moments.x_mean))
-    intercept = (moments.y_origin - coef @ moments.x_origin) + (moments.y_mean - coef @ moments.x_mean)
-    errors, total = jnp.maximum(errors, 0), moments.scatter.y_squares()
-    r2 = jnp.where(moments.row_count > 0, 1 - errors / nonzero(total), 0)
-    rank = jnp.where(valid, rank, 0)
+class Status(enum.IntEnum):
+    """How far to trust one row of a result.
+
+    Attributes:
+        OK: the coefficients are as accurate as QR would make them; from descent, they are at the minimum.
+        RANK_DEFICIENT: the data leave a direction undetermined, and the fit is the best one in the others.
+        NOT_CONVERGED: gradient descent stopped early or diverged; allow more steps, or lower the learning rate.
+        INVALID_INPUT: a NaN, an infinity, or a negative weight or ridge touches this output, or its coefficients
+            are beyond the range of their type. Its results are NaN.
+
+    >>> jaxmlr.Status(int(jaxmlr.fit_row([[1, 1], [2, 2]], [1, 2]).status)).name
+    'RANK_DEFICIENT'
+    """
+
+    __module__ = "jaxmlr"
+
+    OK = 0
+    RANK_DEFICIENT = 1
+    NOT_CONVERGED = 2
+    INVALID_INPUT = 3
+
+
+class Solved(NamedTuple):
+    """One solve, still in the working type."""
+
+    moments: Moments
+    factor: Factor
+    model: Model
+    options: Options
+
+
+class Rows(NamedTuple):
+    """The public fields of a Fit that have an entry for each row of A, and `level`, the prediction at the centre."""
+
+    coef: Array
+    intercept: Array
+    error: Array
+    r2: Array
+    rank: Array
+    status: Array
+    level: Array
+
+
+class Uncertainty(NamedTuple):
+    """stderr (m, n + 1) with the intercept's last, t_values (m, n), residual_std (m,) and dof (m,); NaN if unknown."""
+
+    stderr: Array
+    t_values: Array
+    residual_std: Array
+    dof: Array
+
+
+class Solution(NamedTuple):
+    """The answer to a Problem. After any leading axes, every array has an axis 1|m for the outputs.
+
+    Attributes:
+        centre: (1|m, terms, n) the mean of x, as a sum of terms; None without an intercept.
+        uncertainty: None unless standard errors are the goal.
+    """
+
+    rows: Rows
+    centre: Array | None
+    uncertainty: Uncertainty | None
+
+
+def report(solved: Solved) -> Solution:
+    moments, factor, (coef, bias, residual_norm, _), options = solved
+    settings, n = options.settings, coef.shape[1]
+    centre = as_terms(moments.centre, settings) if settings.fit_intercept else None
+    from_origin = 0 if centre is None else centre[0].astype(moments.x_mean.dtype).sum(0) - moments.x_origin
+    level = moments.y_origin + (moments.y_mean + bias + coef @ (from_origin - moments.x_mean))
+    intercept = (moments.y_origin - coef @ moments.x_origin) + (moments.y_mean + bias - coef @ moments.x_mean)
+
+    r2 = jnp.where(factor.norms.y > 0, 1 - (residual_norm / factor.norms.y) ** 2, jnp.nan)
+    r2 = jnp.where((r2 < 0) & (r2 > -(options.precision.working**0.5)), 0, r2)  # two roundings of the same sum
+
+    valid = moments.valid_outputs(factor.norms) & options.valid & _is_in_range(solved, intercept, level)
+    rank = jnp.where(factor.is_settled_by(options.ridges) & (moments.sample_count > 0), n, factor.rank)
     status = jnp.where(valid, jnp.where(rank < n, Status.RANK_DEFICIENT, Status.OK), Status.INVALID_INPUT)
 
     def shown(values: Array) -> Array:
-        return _narrow(jnp.where(valid if values.ndim == 1 else valid[:, None], values, jnp.nan), settings)
+        return narrow(select(valid, values, jnp.full_like(values, jnp.nan)), settings)
 
-    residual_norms = shown(jnp.sqrt(errors)) if settings.with_spread else None
-    coef, intercept, level, errors, r2 = map(shown, (coef, intercept, level, errors, r2))
-    rank, status = rank.astype(jnp.int32), status.astype(jnp.int32)
-    return Solution(coef, intercept, level, errors, r2, rank, status, residual_norms, centre)
-
-
-def centre_of(moments: Moments, settings: Settings) -> Array | None:
-    return as_terms(finite(moments.x_origin + moments.x_mean), settings) if settings.fit_intercept else None
+    rank, status = jnp.where(valid, rank, 0).astype(jnp.int32), status.astype(jnp.int32)
+    rows = Rows(shown(coef), shown(intercept), shown(residual_norm**2), shown(r2), rank, status, shown(level))
+    wants_uncertainty = settings.goal is Goal.STANDARD_ERRORS
+    return Solution(rows, centre, Uncertainty(*map(shown, _uncertainty(solved))) if wants_uncertainty else None)
 
 
-def as_terms(point: Array, settings: Settings) -> Array:
-    """(..., n) `point` as (..., 1, terms, n) in the results' type, with as many digits as x has."""
-    terms = split(pack(point)) if settings.x_is_finer and is_single(settings.dtype) else (point,)
-    return jnp.stack(terms, -2).astype(settings.dtype)[..., None, :, :]
-
-
-def with_extras(
-    solution: Solution, moments: Moments, factored: Factored, coef: Array, ridge: Array | None, settings: Settings
-) -> Solution:
-    """`solution`, with what the settings ask to keep of the factorisation."""
-    if settings.with_inverse:
-        ridges = jnp.zeros_like(factored.lost)[None] if ridge is None else jnp.broadcast_to(ridge, len(coef))
-        inverse = _inverse(moments, factored, ridges, settings)
-        multiplier = (inverse.bare_gains * (coef @ inverse.factor[0].conj())) @ inverse.factor[0].T
-        inverse = Inverse(*(finite(_narrow(part, settings)) for part in inverse[:-1]), inverse.free)  # type: ignore[call-arg]
-        solution = solution._replace(multiplier=finite(_narrow(multiplier, settings)), inverse=inverse)
-    if settings.with_spread:
-        solution = solution._replace(spread=_spread(moments, factored, settings))
-    return solution
-
-
-def _narrow(values: Array, settings: Settings) -> Array:
+def narrow(values: Array, settings: Settings) -> Array:
     return values.astype(settings.dtype if jnp.iscomplexobj(values) else real_dtype(settings.dtype))
 
 
-def _inverse(moments: Moments, factored: Factored, ridge: Array, settings: Settings) -> Inverse:
-    scale = nonzero(finite(jnp.abs(factored.factor).max()))
-    # When the rows are independent, no perturbation can raise the rank, and the solution stays in the
-    # range for any ridge. Following that constraint is far more accurate than dividing by a small ridge.
-    independent_rows = factored.rank >= moments.row_count - settings.fit_intercept
-    free = (ridge > factored.lost) & ~independent_rows
-    follows = ~free & (factored.rank < len(factored.factor))
-    bare_gains = jnp.where(follows[:, None], 1 / factored.share, 0)
-    factor = factored.factor / jnp.sqrt(scale)
-    return Inverse(scale[None], factor[None], factored.basis[None], factored.gains(ridge), bare_gains, free)
+def as_terms(point: Array, settings: Settings) -> Array:
+    """(..., n) `point` as (..., 1, terms, n) in the results' type, with as many digits as x has; 0 if out of range."""
+    terms = split(pack(point)) if settings.x_is_single is not True and is_single(settings.dtype) else (point,)
+    return zero_if_bad(jnp.stack(terms, -2).astype(settings.dtype))[..., None, :, :]
 
 
-def _spread(moments: Moments, factored: Factored, settings: Settings) -> Spread:
-    mean = moments.x_origin + moments.x_mean
-    of_intercept = jnp.sqrt(1 / moments.weight + squares(mean @ factored.factor).sum())
-    deviations = jnp.append(column_norms(factored.factor.T), of_intercept)
+def _is_in_range(solved: Solved, intercept: Array, level: Array) -> Array:
+    """(m,) whether the results' type can hold the model: nothing overflows, and what underflows does not matter."""
+    moments, (x_norms, y_norms), limits = solved.moments, solved.factor.norms, jnp.finfo(solved.options.settings.dtype)
+    coef, intercept, level = map(jnp.abs, (solved.model.coef, intercept, level))
+    root_weight = jnp.sqrt(moments.weight)
+    vanishing = jnp.where(coef < limits.tiny, coef * x_norms, 0).sum(1) + root_weight * level * (level < limits.tiny)
+    vanished = (y_norms > 0) & (y_norms < jnp.finfo(coef.dtype).tiny * x_norms.max())  # in the arithmetic itself
+    largest = jnp.maximum(coef.max(1), jnp.maximum(intercept, level))
+    return (largest <= limits.max) & ~(vanishing > 4 * limits.eps * jnp.hypot(y_norms, root_weight * level)) & ~vanished
 
-    # The intercept is identified when moving along the null space leaves the prediction at the mean alone.
-    size = jnp.abs(mean) + moments.scatter.x_norms() / jnp.sqrt(nonzero(moments.weight))
-    basis = jnp.abs(factored.basis)
-    tolerance = jnp.finfo(settings.dtype).eps ** 0.5 * (basis @ (size @ basis))
-    intercept_identified = (jnp.abs(mean - factored.project(mean)) <= tolerance).all()
-    identified = jnp.append(factored.identified, intercept_identified & settings.fit_intercept)
 
-    dof = jnp.maximum(moments.row_count - factored.rank - settings.fit_intercept, 0)
-    deviations = nonzero(finite(_narrow(deviations, settings)))
-    return Spread(deviations[None], identified[None], _narrow(dof, settings)[None])
+def _uncertainty(solved: Solved) -> Uncertainty:
+    """The classical standard errors: the noise's deviation times the root of the diagonal of G⁻¹."""
+    moments, factor, model, options = solved
+    fit_intercept, eps = options.settings.fit_intercept, options.precision.working
+    dof = moments.sample_count - factor.rank - (fit_intercept & (moments.sample_count > 0))
+    # Rounding is noise too: that of y itself, and that of the solve, which more samples do not average away.
+    of_y = eps / 8 * jnp.abs(moments.y_origin + moments.y_mean) * jnp.sqrt(moments.weight / moments.sample_count)
+    residual_std = jnp.where(dof > 0, jnp.maximum(model.residual_norm / jnp.sqrt(dof), of_y), jnp.nan)
+    deviation = jnp.maximum(residual_std, 4 * eps * model.term_size)
+
+    at_centre = column_norms(factor.columns.adjoint_times(moments.centre)[:, None])
+    per_unit = jnp.append(column_norms(factor.columns.dense().T), jnp.hypot(moments.weight**-0.5, at_centre))
+    identified = jnp.append(factor.identified, fit_intercept & _intercept_is_identified(solved))
+    stderr = jnp.where(identified, deviation[:, None] * per_unit, jnp.nan)
+    return Uncertainty(stderr, model.coef / stderr[:, :-1], residual_std, jnp.broadcast_to(dof, deviation.shape))
+
+
+def _intercept_is_identified(solved: Solved) -> Array:
+    """Whether moving in the dropped directions leaves the prediction at the mean alone, to half the digits."""
+    moments, factor, _, options = solved
+    size = jnp.abs(moments.centre) + factor.norms.x / jnp.sqrt(one_if_zero(moments.weight))
+    basis = jnp.abs(factor.basis.dense())
+    tolerance = options.precision.result**0.5 * (basis @ (size @ basis))
+    return factor.is_smallest & (jnp.abs(factor.outside(moments.centre)) <= tolerance).all()

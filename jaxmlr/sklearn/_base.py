@@ -3,7 +3,7 @@
 import contextlib
 import numbers
 from collections.abc import Iterator
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -12,7 +12,8 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, assert_all_finite, check_array, check_consistent_length
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxmlr import Fit, Status
+from jaxmlr import Fit, Status, fit
+from jaxmlr._inputs.frames import Table, single_columns
 
 # Looking for NaN takes a pass over the data, so it waits until a result shows that there is one.
 _FLOATS = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
@@ -23,12 +24,21 @@ _SINGLE_RANGE = 1e18  # float32 holds the square of this, and of its inverse
 
 
 class Data(NamedTuple):
-    """x (d, n), y (d, m) and float64 weights (d,) or None; and whether y came without its m axis."""
+    """x (d, n), y (d, m) and float64 weights (d,) or None; whether y came without its m axis; and see `Table`."""
 
     x: np.ndarray
     y: np.ndarray
     weights: np.ndarray | None
     flat: bool
+    mixed_precision: tuple[bool, ...] | None
+
+    @property
+    def table(self) -> Any:
+        """x, with what its conversion to one type would hide."""
+        return Table(self.x, None, self.mixed_precision)
+
+    def fit(self, fit_intercept: bool, ridge: float | np.ndarray) -> Fit:
+        return fit(self.table, self.y, fit_intercept=fit_intercept, weights=self.weights, ridge=ridge)
 
     @property
     def is_weightless(self) -> bool:
@@ -82,7 +92,8 @@ class Estimator(BaseEstimator):
         if weights is not None:
             self._require_finite(X=x[weights == 0], y=outputs[weights == 0])  # the fit never looks at these samples
         single = x.dtype == np.float32 and (outputs.dtype == np.float32 or _survives_float32(outputs, weights))
-        return Data(x, outputs.astype(np.float32 if single else np.float64, copy=False), weights, flat)
+        outputs = outputs.astype(np.float32 if single else np.float64, copy=False)
+        return Data(x, outputs, weights, flat, single_columns(X, x.shape[1]) if x.dtype == np.float64 else None)
 
     def _keep(self, fit: Fit, data: Data) -> None:
         """Publish `fit` as the model, or raise if the data were invalid."""

@@ -9,8 +9,10 @@ from sklearn import linear_model
 from sklearn.utils import check_array
 from sklearn.utils.metaestimators import available_if
 
-from jaxmlr import Fit, Summary, fit, summarize
-from jaxmlr._stream import staged
+from jaxmlr import Fit, Summary
+from jaxmlr._inputs.problem import read_data
+from jaxmlr._summary import summarize_problem
+from jaxmlr._transforms.stream import staged
 from jaxmlr.sklearn._base import Data, Estimator
 
 _DEFAULT_TOL = 1e-6
@@ -27,7 +29,7 @@ class _Incremental(Estimator):
             data = self._accept(X, y, sample_weight)
             self._require_weight(data)
             ridge = self._checked_ridge(data)
-            self._keep(fit(data.x, data.y, fit_intercept=self.fit_intercept, weights=data.weights, ridge=ridge), data)
+            self._keep(data.fit(self.fit_intercept, ridge), data)
             self.__dict__.pop("_summary", None)
         return self
 
@@ -62,8 +64,8 @@ class _Incremental(Estimator):
     def _add(self, data: Data, first: bool) -> None:
         if first:
             self._usual_length = len(data.x)
-        x, y, weights = staged(data.x, data.y, data.weights, self._usual_length)
-        batch = summarize(x, y, weights=weights)
+        arrays = read_data(data.table, data.y, data.weights)
+        batch = summarize_problem(staged(arrays, self._usual_length), arrays)
         self._summary = jax.tree.map(np.array, batch if first else self._summary + batch)
 
     def _checked_ridge(self, data: Data) -> float | np.ndarray:

@@ -15,7 +15,7 @@ from sklearn.utils import _safe_indexing, indexable
 from sklearn.utils.metadata_routing import process_routing
 from sklearn.utils.validation import _check_method_params
 
-from jaxmlr import Fit, fit, fit_ridge_cv
+from jaxmlr import Fit, fit_ridge_cv
 from jaxmlr.sklearn._base import Data, Estimator
 from jaxmlr.sklearn._linear import Ridge, check_penalties
 
@@ -92,7 +92,7 @@ class RidgeCV(Estimator, linear_model.RidgeCV):
             else:
                 self.alpha_, self.best_score_, result = self._search_by_scorer(X, y, data, alphas, folds, for_scorer)
             if result is None:
-                result = fit(data.x, data.y, fit_intercept=self.fit_intercept, weights=data.weights, ridge=self.alpha_)
+                result = data.fit(self.fit_intercept, self.alpha_)
             self._keep(result, data)
         return self
 
@@ -141,7 +141,7 @@ class RidgeCV(Estimator, linear_model.RidgeCV):
                 yield train, test
 
         result = fit_ridge_cv(
-            scaled.x,
+            scaled.table,
             scaled.y,
             np.ldexp(alphas, -weight_exponent),
             folds="loo" if self.cv is None else measured_folds(),

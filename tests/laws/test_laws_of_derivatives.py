@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from reference import assert_close
 
 from laws.law_designs import for_all, recipes, seeds, tame
-from laws.law_judge import Judge, assert_at_most, assert_minimises
+from laws.law_judge import Judge, assert_at_most, assert_minimises, norms
 
 FIELDS = {"coef": 1, "intercept": 1, "row_errors": 2, "r2": 0}  # and the power of y's unit in each
 RIDGE = 2.0
@@ -81,7 +81,12 @@ def pushforward(way):
 def test_law_6_the_derivative_in_y_is_the_fit_of_the_change(way, recipe):
     problem = recipe._replace(options="intercept").make(way)
     tangent = pushforward(way)(problem.x, problem.y[::-1].copy(), problem.y)
-    assert_minimises(Judge(way, problem), np.asarray(tangent, float))
+    # The n entries of Xᵀ dy are rounded, and the inverse carries that to √n κ ε of dy, for a κ up to 1 / 16ε.
+    judge = Judge(way, problem)
+    columns = judge.u[:, norms(judge.u) > 0]
+    values = np.linalg.svdvals((columns / norms(columns)).astype(float))
+    slack = judge.n**0.5 * way.eps / values[values > 16 * way.eps].min() * norms(judge.v)
+    assert_minimises(judge, np.asarray(tangent, float), slack=slack)
 
 
 @pytest.mark.needs("status")

@@ -1,0 +1,190 @@
+"""From a shape and a machine to a route and its block sizes: every threshold, with its reason.
+
+The CPU's figures were measured on two AVX-512 cores. The NVIDIA figures have not been measured on a card.
+"""
+
+import enum
+import os
+
+import jax
+
+from jaxmlr._backends.cuda import card
+from jaxmlr._jax.blocks import even_size
+from jaxmlr._jax.machine import Machine
+
+LONGEST_DIGIT_CHUNK = 1 << 16  # products of bytes then add up to 2^30 at most, and of whole numbers to 2^62
+DIGIT_STEP = 128  # the samples that the matrix units take at a time
+UNROLLED_ELIMINATION = 4  # up to this many inputs, elimination is a handful of fused operations
+MAPPED_BYTES = 1 << 27  # a larger file is never read whole, since memory may be capped in ways we cannot see
+BATCHES_IN_FLIGHT = 2  # one on the device while the next is fetched
+
+_STREAM_BYTES = 1 << 25  # large enough to hide a launch, and small beside any memory
+_FEWEST_KERNEL_ELEMENTS = 1 << 20  # below this the time goes into launches, and plain XLA compiles soonest
+_FEWEST_DIGIT_SAMPLES = 1024  # below this, recombining the products costs more than the digits save
+_FEWEST_KERNEL_ELIMINATIONS = 256  # from here cuSOLVER's batched Cholesky costs more than the products did
+
+
+class Route(enum.Enum):
+    """The ways to the sums. Digits need a second route, for columns with spikes."""
+
+    XLA = enum.auto()
+    TILES = enum.auto()
+    DIGITS_THEN_TILES = enum.auto()
+    DIGITS_THEN_XLA = enum.auto()
+
+
+class Cholesky(enum.Enum):
+    """The ways to an inverse Cholesky factor."""
+
+    LIBRARY = enum.auto()
+    ELIMINATION = enum.auto()
+    HALVES = enum.auto()
+    KERNEL = enum.auto()
+
+
+def route(d: int, n: int, m: int, is_real_single: bool, machine: Machine) -> Route:
+    if machine.platform != "cuda" or not is_real_single or machine.members * d * (n + m) < _FEWEST_KERNEL_ELEMENTS:
+        return Route.XLA
+    present, is_long = card.current(), d >= _FEWEST_DIGIT_SAMPLES
+    if not present.has_fast_float64:
+        return Route.DIGITS_THEN_XLA if is_long else Route.XLA
+    if not present.has_kernels:
+        # XLA tunes its int8 product for many seconds, which only a very wide problem wins back.
+        return Route.DIGITS_THEN_XLA if is_long and n > 512 else Route.XLA
+    if n <= 4 and d <= 64:  # a tile would be nearly all padding
+        return Route.XLA
+    # Up to two tiles across, float64 products keep up with the memory.
+    return Route.DIGITS_THEN_TILES if is_long and n > 128 else Route.TILES
+
+
+def cholesky(n: int, is_float64: bool, machine: Machine) -> Cholesky:
+    if n <= UNROLLED_ELIMINATION and machine.members > 1:
+        return Cholesky.ELIMINATION
+    # From 32 LAPACK starts threads, which spin long after the call and take the cores from XLA.
+    if machine.platform == "cpu" and n >= 32:
+        return Cholesky.ELIMINATION if n <= 160 else Cholesky.HALVES  # beyond that the matrix leaves the cache
+    is_large_batch = machine.platform == "cuda" and machine.members >= _FEWEST_KERNEL_ELIMINATIONS
+    fits_a_warp = is_float64 and n <= 32
+    return Cholesky.KERNEL if is_large_batch and fits_a_warp and card.current().has_kernels else Cholesky.LIBRARY
+
+
+def temporary_elements(machine: Machine) -> int:
+    """The size of a temporary: a CPU wants it in cache, and an accelerator wants few, large launches."""
+    return 1 << 18 if machine.platform == "cpu" else 1 << 24
+
+
+def sample_blocks(d: int, n: int, m: int, short_sums: bool, machine: Machine) -> tuple[int, int]:
+    """The samples in a block of a pass, and the lanes into which it is cut. Short sums round less, and are slower."""
+    if machine.platform != "cpu":
+        return even_size(d, max(1024, temporary_elements(machine) // ((n + m) * machine.members))), 1
+    cached = max(1024, min(4096, 2**16 // (n + m)))  # under 1024 samples a product does not reach full speed
+    if n + m > 192 or machine.members > 1 or d < 8192:
+        return even_size(d, cached), 1
+    # One small product runs on one core, so narrow data is cut into lanes that run side by side.
+    lanes = min(d, 4 * cached) // 256 if short_sums else 4
+    return even_size(d, 4 * cached, lanes) // lanes * lanes, lanes
+
+
+def outputs_per_pass(m: int, machine: Machine) -> int:
+    """Many outputs are taken in blocks, so that the widened y stays in cache, or within a card's memory."""
+    return even_size(m, 512 if machine.platform == "cpu" else 8192) if m > 1024 else m
+
+
+def gram_tile(n: int) -> int:
+    """Tiles skip half of the Gram matrix, but small or many ones run slowly or take long to compile."""
+    return n if n < 192 else even_size(n, max(128 if n <= 512 else 256, n // 8), 16)
+
+
+def transposes_first(machine: Machine) -> bool:
+    """Whether products run faster on a transposed copy of the block."""
+    return machine.platform == "cpu" and machine.members == 1
+
+
+def splits_residual_product(d: int, n: int, m: int) -> bool:
+    """An exact product of the leading bits triples the work, so only a small problem gets it."""
+    return d * n * max(m, 64) <= 1 << 28
+
+
+def samples_per_qr(d: int, n: int, m: int, machine: Machine) -> int:
+    """Each block also carries the n×n triangle, which 8 n samples make a small share of the work."""
+    return even_size(d, max(8 * n, temporary_elements(machine) // (2 * (n + m) * machine.members)))
+
+
+def samples_per_scan(d: int, width: int, machine: Machine) -> int:
+    """For a pass that does little with each of `width` numbers, where the loop's own cost would show."""
+    return even_size(d, max(4096, temporary_elements(machine) // width))
+
+
+def shares_one_product(n: int, m: int) -> bool:
+    """Whether outputs with their own weights should take their Gram matrices from the n²/2 products of the inputs."""
+    return m >= 16 and n <= 128
+
+
+def samples_per_shared_product(d: int, pairs: int, machine: Machine) -> int:
+    return even_size(d, max(256, 8 * temporary_elements(machine) // pairs))
+
+
+def outputs_per_shared_product(d: int, n: int, m: int, machine: Machine) -> int:
+    """That product needs a few hundred outputs to run at full speed, and reads the samples in blocks itself."""
+    return even_size(m, max(256, problems_per_block(m, 8 * (n * n + d), machine)))
+
+
+def problems_per_block(count: int, elements: int, machine: Machine) -> int:
+    """An accelerator's kernels read the samples in place, so there a block can be far larger than a temporary."""
+    budget = temporary_elements(machine) * (2 if machine.platform == "cpu" else 8)
+    return even_size(count, max(1, budget // (elements * machine.members)))
+
+
+def repairs_per_block(count: int, elements: int, machine: Machine) -> int:
+    """A block is solved in full even for one failure, so it is no larger than the device needs to be busy."""
+    return min(problems_per_block(count, elements, machine), 16 if machine.platform == "cpu" else 256)
+
+
+def scoring_blocks(d: int, k: int, m: int, ridges: int, machine: Machine) -> tuple[int, int]:
+    """The samples and outputs whose residuals, under every ridge, make a few temporaries."""
+    budget = 4 * temporary_elements(machine) // ridges
+    outputs = even_size(m, max(256, budget // 4096))
+    return even_size(d, max(128, budget // max(outputs, k // 2))), outputs
+
+
+def samples_per_gather(usual: int, n: int, m: int, machine: Machine) -> int:
+    """Folds are gathered a block at a time. From 8 n samples, merging a block costs little beside measuring it."""
+    return even_size(usual, max(1024, 8 * n, 4 * temporary_elements(machine) // (n + m)))
+
+
+def folds_per_group(count: int) -> int:
+    """The moments of a group of folds are held together, and so are those of all groups: the root balances the two."""
+    return count if count <= 16 else even_size(count, round(count**0.5))
+
+
+def outputs_per_validation(problems: int, d: int, n: int, folds: int) -> int:
+    """Each output needs its column of y, and n float64 numbers in each of the moments that are held together."""
+    return max(1, device_budget() // max(1, 8 * problems * (d + n * (4 + 4 * folds_per_group(folds)))))
+
+
+def digit_blocks(d: int, n: int, m: int, machine: Machine) -> tuple[int, int, int]:
+    """The samples in a block, the samples in one of its chunks, and the outputs taken at a time."""
+    budget = 16 * temporary_elements(machine) // max(machine.members, 1)  # digits are bytes, and wanted in bulk
+    height = even_size(d, max(budget // (n + min(m, n)), DIGIT_STEP), DIGIT_STEP)
+    # Short chunks fill the card and confine a spike; long ones leave fewer products to recombine.
+    chunks = -(-height // min(max(64 * n, 4096), LONGEST_DIGIT_CHUNK))
+    chunk = -(-height // (chunks * DIGIT_STEP)) * DIGIT_STEP
+    return height, chunk, even_size(m, budget // (chunks * max(chunk, 9 * n)), 16)
+
+
+def device_budget() -> int:
+    """How many bytes one call may put on the device, leaving room for its scratch and for the caller's arrays."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"] // 3
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 6 if hasattr(os, "sysconf") else 1 << 32
+
+
+def samples_per_batch(sample_bytes: int, n: int) -> int:
+    """For streaming a host array: enough samples that merging the n×n summaries costs little beside forming them."""
+    return max(_STREAM_BYTES // sample_bytes, min(8192, 4 * n))
+
+
+def padded_length(d: int) -> int:
+    """Odd batches of a stream are padded to a power of two, so that few lengths compile."""
+    return max(1024, 1 << (d - 1).bit_length())

@@ -1,0 +1,29 @@
+"""The one way into the routes."""
+
+import functools
+from collections.abc import Callable
+
+from jaxmlr._backends import plan
+from jaxmlr._backends.contract import Samples, Sums
+from jaxmlr._backends.cuda.digits import digit_sums
+from jaxmlr._backends.cuda.tiles import tile_sums
+from jaxmlr._backends.xla import xla_sums
+from jaxmlr._jax.bits import Packed
+from jaxmlr._jax.dtypes import is_complex, is_single
+from jaxmlr._jax.machine import Machine
+
+ROUTES: dict[plan.Route, Callable[[Samples, Machine], Sums]] = {
+    plan.Route.XLA: xla_sums,
+    plan.Route.TILES: tile_sums,
+    plan.Route.DIGITS_THEN_TILES: functools.partial(digit_sums, fallback=tile_sums),
+    plan.Route.DIGITS_THEN_XLA: functools.partial(digit_sums, fallback=xla_sums),
+}
+
+
+def cross_products(samples: Samples, machine: Machine) -> Sums:
+    """The Sums of this device's samples, by the fastest route that meets the contract."""
+    is_real_single = all(is_single(a.dtype) and not is_complex(a.dtype) for a in (samples.x, samples.y))
+    route = plan.route(*samples.shape, is_real_single, machine)
+    if route is not plan.Route.XLA and isinstance(samples.weights, Packed):
+        samples = samples._replace(weights=samples.weights.astype(machine.widest))
+    return ROUTES[route](samples, machine)

@@ -1,0 +1,77 @@
+"""Judging where a descent has stopped. A small gradient proves little in a narrow valley, so this factors x."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmlr._descent.landscape import Landscape
+from jaxmlr._jax.batching import select
+from jaxmlr._jax.machine import Machine
+from jaxmlr._moments.scatter import Root
+from jaxmlr._moments.source import Source, WideSource
+from jaxmlr._solve.factor import Factor, for_every_ridge
+from jaxmlr._solve.factorize import factorize
+from jaxmlr._solve.options import Options, Settings
+from jaxmlr._solve.refine import evaluate, newton_step, unit_of_y
+from jaxmlr._solve.report import Solution, Solved, Status, report
+
+
+class Tolerance(NamedTuple):
+    """How near the minimum is near enough.
+
+    Attributes:
+        of_point: the distance from it, over the length of the point.
+        of_predictions: the distance of the predictions from the best, over the length of the terms in them.
+    """
+
+    of_point: Array | float
+    of_predictions: Array | float
+
+
+def certify(
+    landscape: Landscape, coef: Array, intercept: Array | None, is_flat: Array, tolerance: Tolerance,
+    settings: Settings, machine: Machine,
+) -> tuple[Solution, Array]:  # fmt: skip
+    """The Solution at this point, and (m,) how many times too far from the minimum it is.
+
+    An intercept of None stands for the best one. `is_flat` (m,) marks the rows whose gradient is all rounding.
+    """
+    moments, norms, centring, ridges, valid = landscape
+    is_wide = isinstance(moments.scatter, Root) and (len(moments.scatter.x) < len(norms.x) or centring is not None)
+    source = WideSource(moments, centring) if is_wide else Source(moments)
+    options = Options(ridges, True, None, valid, settings._replace(uses_inverse=True), machine)
+    unit, bias = unit_of_y(norms), None if intercept is None else moments.bias(coef, intercept)
+    of_bias = 0 if intercept is None else landscape.excess_bias(coef, intercept, options.precision.result)
+
+    def attempt(least_ridge: Array) -> tuple[tuple[Solution, Array], Array]:
+        factor = factorize(source, least_ridge, options)
+        kept = _without_dropped_directions(landscape, factor, coef)
+        step, downhill = newton_step(factor, moments.scatter.residuals(kept, unit), kept / unit[:, None], ridges)
+        distance = jnp.hypot(jnp.linalg.norm(step * landscape.x_units, axis=1), of_bias)
+        gap = jnp.hypot(jnp.sqrt(jnp.abs((step * downhill).sum(1))), of_bias)  # the root of the error still to lose
+
+        # The error must be within 0.1% of the least, or 0.0001% if only rounding vouches for the point.
+        model = evaluate(moments, norms, kept, bias)
+        allowed = jnp.maximum(
+            jnp.where(is_flat, 1e-3, 0.03) * model.residual_norm, tolerance.of_predictions * model.term_size
+        )
+        size = jnp.linalg.norm(landscape.point_of(kept), axis=1)
+        too_far = jnp.where(is_flat | (distance == 0), 0, distance / (tolerance.of_point * size))
+        too_far = jnp.maximum(too_far, jnp.where(gap == 0, 0, gap * unit / allowed))
+
+        model = select(too_far <= 1, model, evaluate(moments, norms, coef, bias))
+        solution = report(Solved(moments, factor, model, options))
+        status = jnp.where(valid & ~(too_far <= 1), Status.NOT_CONVERGED, solution.rows.status).astype(jnp.int32)
+        solution = solution._replace(rows=solution.rows._replace(status=status))
+        return (solution, too_far.astype(settings.dtype)), ridges <= factor.largest_ridge
+
+    return for_every_ridge(attempt, ridges)
+
+
+def _without_dropped_directions(landscape: Landscape, factor: Factor, coef: Array) -> Array:
+    """The point in the kept directions whose predictions are nearest to those of `coef`. It does not depend on y."""
+    unit = unit_of_y(landscape.norms)
+    dropped = jnp.where(factor.is_smallest, factor.outside(coef), coef)
+    without_y = landscape.moments.scatter.without_y().residuals(dropped, unit)
+    return coef - dropped - unit[:, None] * newton_step(factor, without_y, dropped / unit[:, None], landscape.ridges)[0]

@@ -1,0 +1,1 @@
+"""The door: whatever users hold becomes arrays here, and their shapes are checked once."""

@@ -1,0 +1,96 @@
+"""`jit` for the public functions: under our own arithmetic, in bounded memory, and done with NumPy's buffers."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+
+from jaxmlr._jax.unstable import Tracer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+ALIGNMENT = 64  # XLA's CPU client uses such a buffer in place; its own copy is several times slower
+
+# Compiled code keeps memory mappings, and Linux ends a process that asks for more than 65,530 of them. The
+# costs are upper bounds on what one trace, and one sealed call within it, were seen to keep.
+_MOST_MAPPINGS = 36_000
+_MAPPINGS_OF_A_TRACE = 40
+MAPPINGS_OF_A_SEALED_CALL = 450
+
+
+class _Ledger:
+    """An estimate of the mappings that our programs hold, and the means to release them."""
+
+    def __init__(self) -> None:
+        self.mappings = 0
+        self.releases: list[Callable[[], None]] = []
+
+    def release_if_full(self) -> None:
+        if self.mappings > _MOST_MAPPINGS:
+            self.mappings = 0
+            for release in self.releases:
+                release()
+
+
+ledger = _Ledger()
+
+
+@contextlib.contextmanager
+def own_numerics() -> Iterator[None]:
+    """Trace under the library's arithmetic rules, whatever the caller has configured."""
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+def program(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile `function`, whose keyword-only arguments are static."""
+
+    @functools.wraps(function)
+    def trace(*arrays: P.args, **static: P.kwargs) -> T:
+        ledger.mappings += _MAPPINGS_OF_A_TRACE
+        with own_numerics():
+            return function(*arrays, **static)
+
+    compiled: Any = jax.jit(trace, static_argnames=inspect.getfullargspec(function).kwonlyargs)
+    ledger.releases.append(compiled.clear_cache)
+
+    @functools.wraps(function)
+    def call(*arrays: P.args, **static: P.kwargs) -> T:
+        ledger.release_if_full()
+        leaves = jax.tree.leaves(arrays)
+        if not any(map(_is_borrowed, leaves)):
+            return compiled(*arrays, **static)
+        # JAX goes on reading a NumPy array after the call. Waiting is cheaper than a copy, but a tracer cannot wait.
+        if any(isinstance(leaf, Tracer) for leaf in leaves):
+            return compiled(*jax.tree.map(lambda a: aligned_copy(a) if _is_borrowed(a) else a, arrays), **static)
+        result = compiled(*arrays, **static)
+        for leaf in jax.tree.leaves(result):
+            if not isinstance(leaf, Tracer):
+                leaf.block_until_ready()
+        return result
+
+    return call
+
+
+def aligned_copy(values: np.ndarray, dtype: np.dtype | None = None, length: int | None = None) -> np.ndarray:
+    """A private copy of `values`, with its first axis padded to `length` with zeros."""
+    shape, dtype = (length or len(values), *values.shape[1:]), values.dtype if dtype is None else dtype
+    size = int(np.prod(shape)) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    copy = memory[start : start + size].view(dtype).reshape(shape)
+    copy[: len(values)], copy[len(values) :] = values, 0
+    return copy
+
+
+def _is_borrowed(leaf: object) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.ndim > 0

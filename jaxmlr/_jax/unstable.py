@@ -1,0 +1,26 @@
+"""Every name that JAX does not promise to keep. When a release moves one, this is the file to mend."""
+
+from jax.core import ShapedArray, Tracer
+from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend.backend import get_backend
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import ManualAxisType
+
+__all__ = [
+    "Layout",
+    "ManualAxisType",
+    "Primitive",
+    "ShapedArray",
+    "SymbolicZero",
+    "Tracer",
+    "ad",
+    "batching",
+    "custom_vmap",
+    "get_backend",
+    "mlir",
+    "with_layout_constraint",
+    "zero_from_primal",
+]

@@ -1,0 +1,88 @@
+"""Making the Samples of a problem, and choosing the point by which they are shifted."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmlr._backends import plan
+from jaxmlr._backends.contract import Samples
+from jaxmlr._backends.samples import read_weights
+from jaxmlr._inputs.problem import Problem
+from jaxmlr._jax.bits import Numbers
+from jaxmlr._jax.blocks import Index, fold_blocks, take_block
+from jaxmlr._jax.linalg import zero_if_bad
+from jaxmlr._jax.machine import Machine
+
+
+def samples_of(
+    problem: Problem, centred: bool, machine: Machine, x_origin: Array | None = None, y_origin: Array | None = None
+) -> Samples:
+    """The Samples of one problem with weights (d, 1) or None. If centred, the origins not given are chosen."""
+    x, y, weights, *_ = at_least_one_sample(problem)
+    if centred:
+        x_origin = choose_origin(x, weights, machine) if x_origin is None else x_origin
+        y_origin = choose_origin(y, weights, machine) if y_origin is None else y_origin
+    return Samples(x, y, None if weights is None else weights[:, 0], x_origin, y_origin)
+
+
+def at_least_one_sample(problem: Problem) -> Problem:
+    """Stand one sample of weight zero in for none, so that nothing else meets an empty axis."""
+    x, y, weights, *options = problem
+    if x.shape[-2]:
+        return problem
+    arrays, axis = (x, y, jnp.zeros((*x.shape[:-1], 1), bool) if weights is None else weights), x.ndim - 2
+    x, y, weights = jax.tree.map(lambda a: jnp.zeros((*a.shape[:axis], 1, *a.shape[axis + 1 :]), a.dtype), arrays)
+    return Problem(x, y, weights, *options)
+
+
+def choose_origin(values: Numbers, weights: Numbers | None, machine: Machine) -> Array:
+    """A value from each column of (d, k) `values` that lies among the samples that weigh most.
+
+    Shifting by it removes an offset before anything is squared, and turns a constant column into exact
+    zeros. It is the median of three samples, which costs no pass over the data and ignores one outlier.
+    The weights are (d, 1|k), or None.
+    """
+    d, dtype = values.shape[0], machine.working_dtype(values.dtype)
+    if weights is None:
+        heaviest = jnp.ones((), machine.widest)
+        a, b, c = (values[sample].astype(dtype) for sample in (0, d // 2, d - 1))
+    else:
+        heaviest, picks = _heavy_samples(weights, machine)
+        a, b, c = values[picks, jnp.arange(values.shape[1])].astype(dtype)
+
+    def median(a: Array, b: Array, c: Array) -> Array:
+        middle = jnp.where(heaviest > 0, zero_if_bad(jnp.fmax(jnp.fmin(a, b), jnp.fmin(jnp.fmax(a, b), c))), 0)
+        if not machine.sample_axes:
+            return middle
+        leads = heaviest == lax.pmax(heaviest, machine.sample_axes)
+        return lax.pmax(jnp.where(leads, middle, -jnp.inf), machine.sample_axes)
+
+    if jnp.iscomplexobj(a):
+        return lax.complex(median(a.real, b.real, c.real), median(a.imag, b.imag, c.imag))
+    return median(a, b, c)
+
+
+def _heavy_samples(weights: Numbers, machine: Machine) -> tuple[Array, Array]:
+    """For each column of (d, k) `weights`: the largest, and the first, middle and last sample that come near it."""
+    d, k = weights.shape
+    size = plan.samples_per_scan(d, k, machine)
+
+    def extreme(reduce: Callable[[Array, int], Array], term: Callable[[Array, Array], Array], initial: Array) -> Array:
+        def step(best: Array, start: Index, _: Array | None) -> Array:
+            w = read_weights(take_block(weights, start, size), machine)
+            index = jnp.arange(size, dtype=jnp.uint32)[:, None] + jnp.uint32(start)
+            return reduce(jnp.stack([best, reduce(term(w if w.dtype == bool else zero_if_bad(w), index), 0)]), 0)
+
+        return fold_blocks(step, initial, d, size)
+
+    def heavy(w: Array) -> Array:
+        return w if w.dtype == bool else w >= heaviest / 4  # wide enough that evenly spread weights mostly qualify
+
+    top, bottom = jnp.zeros(k, jnp.uint32), jnp.full(k, d - 1, jnp.uint32)
+    heaviest = extreme(jnp.max, lambda w, _: w, jnp.zeros(k, machine.widest))
+    first = extreme(jnp.min, lambda w, i: jnp.where(heavy(w), i, bottom), bottom)
+    last = extreme(jnp.max, lambda w, i: jnp.where(heavy(w), i, top), top)
+    middle = extreme(jnp.min, lambda w, i: jnp.where(heavy(w) & (i >= first + (last - first) // 2), i, last), last)
+    return heaviest, jnp.stack([first, middle, last])

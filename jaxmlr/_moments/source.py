@@ -1,0 +1,77 @@
+"""What a solve works from: Moments, and whatever else can still be asked of the samples behind them."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmlr._backends.contract import Samples, Sums
+from jaxmlr._jax.linalg import one_if_zero
+from jaxmlr._jax.machine import Machine
+from jaxmlr._moments.measure import gram_moments, sample_moments, triangle_moments
+from jaxmlr._moments.moments import Moments
+from jaxmlr._moments.residual import measure_magnitudes, measure_residuals
+from jaxmlr._moments.scatter import Residuals
+
+
+class Source:
+    """Moments that are all there is, as in a Summary."""
+
+    def __init__(self, moments: Moments) -> None:
+        self.moments = moments
+
+    def unsquared(self) -> Moments:
+        """The moments with a Root, if that can be had."""
+        return self.moments
+
+    def residuals(self, coef: Array, unit: Array) -> Residuals:
+        """The residuals of `coef`, as precisely as they can be had."""
+        return self.moments.scatter.residuals(coef, unit)
+
+    def magnitudes(self) -> Array | None:
+        """See `measure_magnitudes`."""
+        return None
+
+
+class TallSource(Source):
+    """The normal equations of samples that can be read again."""
+
+    def __init__(self, samples: Samples, machine: Machine, sums: Sums | None = None) -> None:
+        self.moments, self.samples, self.machine = gram_moments(samples, machine, sums), samples, machine
+
+    def unsquared(self) -> Moments:
+        return triangle_moments(self.samples, self.machine)
+
+    def residuals(self, coef: Array, unit: Array) -> Residuals:
+        return measure_residuals(self.samples, self.moments, coef, unit, self.machine)
+
+    def magnitudes(self) -> Array:
+        return measure_magnitudes(self.samples, self.machine)
+
+
+class WideSource(Source):
+    """Fewer samples than inputs, which are their own Root.
+
+    Attributes:
+        centring: (d,) the unit vector that centring has removed from every column, or None.
+    """
+
+    def __init__(self, moments: Moments, centring: Array | None) -> None:
+        self.moments, self.centring = moments, centring
+
+
+def is_wide(d: int, n: int, centred: bool, machine: Machine) -> bool:
+    """Whether the shape alone rules out full column rank. A shard's shape says nothing of that."""
+    return d - centred < n and not machine.sample_axes
+
+
+def measure(samples: Samples, machine: Machine) -> Source:
+    """The one pass over the data that every fit needs."""
+    (d, n, _), centred = samples.shape, samples.x_origin is not None
+    if not is_wide(d, n, centred, machine):
+        return TallSource(samples, machine)
+    moments, weights = (
+        sample_moments(samples, machine),
+        jnp.ones(d, bool) if samples.weights is None else samples.weights,
+    )
+    return WideSource(
+        moments, jnp.sqrt(weights.astype(machine.widest) / one_if_zero(moments.weight)) if centred else None
+    )

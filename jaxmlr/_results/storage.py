@@ -1,0 +1,130 @@
+"""The file format of a Summary, which docs/scaling.md describes."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxmlr._inputs.frames import Labels
+from jaxmlr._jax.bits import pack, to_host
+from jaxmlr._moments.moments import Moments
+from jaxmlr._moments.scatter import Gram, Root
+
+FORMAT = "jaxmlr.Summary"
+VERSION = 1
+
+# The float64 entries and their axes, in the order of the fields of Moments and of each form of its scatter.
+_MEANS = {"weight": "", "row_count": "", "x_origin": "n", "y_origin": "m", "x_mean": "n", "y_mean": "m"}
+_SCATTERS = {
+    "gram": {"gram_xx": "nn", "gram_xy": "nm", "gram_yy": "m"},
+    "root": {"root_x": "nn", "root_y": "nm", "root_rest_norm": "m"},
+}
+
+
+class Kind(NamedTuple):
+    """What a Summary remembers of its input.
+
+    Attributes:
+        x_precision: that of the coarsest column of x. Integers count as float64.
+        precision: that of the results.
+        one_output: whether y came without an axis for the outputs.
+        mixed_precision: which columns of x were in single precision, if only some were.
+        labels: the names of the columns of x, if it had any.
+    """
+
+    x_precision: str
+    precision: str
+    one_output: bool
+    mixed_precision: tuple[bool, ...] | None = None
+    labels: Labels = None
+
+    @property
+    def x_is_single(self) -> bool | tuple[bool, ...]:
+        return self.mixed_precision or self.x_precision == "float32"
+
+    def joined(self, other: "Kind") -> "Kind":
+        """The Kind of a sum, which is only as precise as its coarser part, whose name sorts first."""
+        single = np.logical_or(self.x_is_single, other.x_is_single)
+        mixed = tuple(np.ravel(single).tolist()) if single.any() and not single.all() else None
+        x_precision, precision = min(self.x_precision, other.x_precision), min(self.precision, other.precision)
+        return Kind(x_precision, precision, self.one_output, mixed, self.labels or other.labels)
+
+
+def encode(moments: Moments, kind: Kind) -> dict[str, Any]:
+    """The entries of a file, for stowed moments."""
+    form = "gram" if isinstance(moments.scatter, Gram) else "root"
+    arrays: Any = (*moments[:-1], *moments.scatter)
+    entries: dict[str, Any] = dict(zip(_MEANS | _SCATTERS[form], map(to_host, arrays), strict=True))
+    if form == "root":
+        with np.errstate(over="ignore"):
+            entries["root_rest"] = entries["root_rest_norm"] ** 2
+    optional = {"x_is_single": kind.mixed_precision, "x_labels": kind.labels}
+    entries |= {name: value for name, value in optional.items() if value is not None}
+    scalars = {"x_precision": kind.x_precision, "precision": kind.precision, "one_output": np.bool_(kind.one_output)}
+    return {"format": FORMAT, "version": VERSION, "form": form, **scalars, **entries}
+
+
+def decode(entries: Mapping[str, Any]) -> tuple[Moments, Kind]:
+    form, (*lead, n), (*_, m) = str(entries["form"]), entries["x_mean"].shape, entries["y_mean"].shape
+
+    def numbers(name: str, axes: str) -> np.ndarray:
+        if name == "root_rest_norm":
+            squared = numbers("root_rest", axes)  # which every file has, though it may have left the range
+            if name not in entries:
+                return np.sqrt(squared)
+        array = entries[name]
+        if array.shape != (*lead, *({"n": n, "m": m}[axis] for axis in axes)) or array.dtype.name != "float64":
+            raise ValueError(f"{name} is {array.dtype}{list(array.shape)}")
+        if name in ("weight", "row_count", "root_rest") and (array < 0).any():
+            raise ValueError(f"{name} is negative")
+        return np.array(array, np.float64, order="C")
+
+    def for_each_input(name: str, kind: type) -> Any:
+        return tuple(np.asarray(entries[name], kind).reshape(n).tolist()) if name in entries else None
+
+    scalars = str(entries["x_precision"]), str(entries["precision"]), bool(entries["one_output"].item())
+    kind = Kind(*scalars, for_each_input("x_is_single", bool), for_each_input("x_labels", str))
+    if not {kind.x_precision, kind.precision} <= {"float32", "float64"} or 0 in (n, m) or (kind.one_output and m > 1):
+        raise ValueError(f"{scalars} is impossible for {n} inputs and {m} outputs")
+    means, scatter = ([pack(numbers(*entry)) for entry in group.items()] for group in (_MEANS, _SCATTERS[form]))
+    return Moments._make([*means, (Gram if form == "gram" else Root)._make(scatter)]), kind
+
+
+def save(path: str | os.PathLike[str], entries: dict[str, Any]) -> None:
+    target = Path(path)
+    if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):  # not ours to replace
+        with target.open("wb") as file:
+            return np.savez(file, allow_pickle=False, **entries)
+    target = target.resolve()
+    partial, replaces = target.with_name(f".jaxmlr-{uuid.uuid4().hex}"), target.exists()
+    try:
+        partial.touch(0o600 if replaces else 0o666, exist_ok=False)
+        with partial.open("wb") as file:
+            np.savez(file, allow_pickle=False, **entries)
+            file.flush()
+            os.fsync(file.fileno())
+        if replaces:
+            with contextlib.suppress(PermissionError, AttributeError):
+                os.chown(partial, target.stat().st_uid, target.stat().st_gid)
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str]) -> tuple[Moments, Kind]:
+    with open(path, "rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file) as archive:
+                if str(archive.get("format")) != FORMAT:
+                    raise ValueError("it was not written by Summary.save")
+                if 1 <= (version := archive["version"].item()) <= VERSION:
+                    return decode(archive)
+        except Exception as error:  # zipfile and NumPy raise a dozen kinds, MemoryError for a false header among them
+            raise ValueError(f"{path} is truncated, damaged or not a jaxmlr Summary: {error!r}") from error
+    raise ValueError(f"{path} has format version {version}, and this release reads up to {VERSION}; upgrade jaxmlr.")

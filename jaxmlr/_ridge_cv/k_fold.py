@@ -1,0 +1,106 @@
+"""Held-out errors of each fold, from one factor of its training set."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmlr._backends import plan
+from jaxmlr._backends.contract import Samples
+from jaxmlr._inputs.problem import Problem
+from jaxmlr._jax.bits import Numbers
+from jaxmlr._jax.machine import Machine
+from jaxmlr._jax.seal import sealed, stow
+from jaxmlr._moments.measure import gram_moments, triangle_moments
+from jaxmlr._moments.moments import Moments
+from jaxmlr._moments.origin import samples_of
+from jaxmlr._moments.source import Source, is_wide, measure
+from jaxmlr._ridge_cv.folds import Folds
+from jaxmlr._ridge_cv.scoring import NO_DERIVATIVE, Scorer, Scores
+from jaxmlr._solve.factor import for_every_ridge
+from jaxmlr._solve.factorize import factorize
+from jaxmlr._solve.options import Options, Settings
+
+T = TypeVar("T")
+
+
+@sealed(NO_DERIVATIVE)
+def fold_scores(machine: Machine, problem: Problem, ridges: Numbers, folds: Folds, *, settings: Settings) -> Scores:
+    """The Scores, stowed."""
+    options = Options.of(ridges, None, settings, machine)
+    scorer, count = Scorer.of(problem, folds.indices, options), len(folds.test)
+
+    def score(fold: Array, source: Source) -> Array:
+        def attempt(ridge: Array) -> tuple[Array, Array]:
+            factor = factorize(source, ridge, options)
+            errors = scorer.held_out_errors(folds.test[fold], folds.usual_test, source.moments, factor)
+            return errors, options.ridges <= factor.largest_ridge
+
+        return for_every_ridge(attempt, options.ridges)
+
+    def score_moments(fold: Array, moments: Moments) -> Array:
+        return score(fold, _TrainingSource(moments, scorer, folds.train[fold], folds.longest_train))
+
+    def score_alone(fold: Array) -> Array:
+        if wide:
+            training = scorer.gather(folds.train[fold], folds.longest_train)
+            return score(fold, measure(samples_of(training, settings.fit_intercept, machine), machine))
+        return score_moments(fold, _moments_of(scorer, folds.train[fold], folds.longest_train, gram_moments))
+
+    wide = is_wide(folds.longest_train, problem.x.shape[1], settings.fit_intercept, machine)
+    if wide or not folds.is_partition:
+        return stow(Scores(lax.map(score_alone, jnp.arange(count)), scorer.unit))
+
+    # Each training set is the other folds, so their moments are merged, and the samples are read once or twice.
+    size = plan.folds_per_group(count)
+    groups = jnp.arange(-(-count // size) * size).reshape(-1, size)  # those past the last fold are empty
+
+    def test_moments(first: Array, last: Array, usual: int) -> Moments:
+        start, (last_start, last_length) = folds.test[first, 0], folds.test[jnp.minimum(last, count - 1)]
+        length = jnp.where(first < count, last_start + last_length - start, 0)
+        return _moments_of(scorer, jnp.stack([start, length]), usual, gram_moments)
+
+    def score_group(group: Array, outside: Moments | None) -> Array:
+        own = lax.map(lambda fold: test_moments(fold, fold, folds.usual_test), group)
+        return _leave_each_out(score_moments, group, own, outside)
+
+    if len(groups) == 1:
+        return stow(Scores(score_group(groups[0], None), scorer.unit))
+    own = lax.map(lambda group: test_moments(group[0], group[-1], size * folds.usual_test), groups)
+    errors = _leave_each_out(score_group, groups, own, None)
+    return stow(Scores(errors.reshape(-1, *errors.shape[2:])[:count], scorer.unit))
+
+
+class _TrainingSource(Source):
+    """The normal equations of a run of samples."""
+
+    def __init__(self, moments: Moments, scorer: Scorer, run: Array, usual: int) -> None:
+        self.moments, self.scorer, self.run, self.usual = moments, scorer, run, usual
+
+    def unsquared(self) -> Moments:
+        return _moments_of(self.scorer, self.run, self.usual, triangle_moments)
+
+    def magnitudes(self) -> Array:
+        return self.scorer.magnitudes
+
+
+def _moments_of(scorer: Scorer, run: Array, usual: int, form: Callable[[Samples, Machine], Moments]) -> Moments:
+    machine, centred = scorer.options.machine, scorer.options.settings.fit_intercept
+    size = plan.samples_per_gather(usual, scorer.problem.x.shape[1], scorer.problem.y.shape[1], machine)
+    block = jax.jit(lambda rest: form(samples_of(scorer.gather(rest, size), centred, machine), machine), inline=True)
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(block, run))
+    return scorer.fold_run(lambda total, rest: total.merge(block(rest)), empty, run, size)
+
+
+def _leave_each_out(use: Callable[[Array, Moments], T], parts: Array, own: Moments, outside: Moments | None) -> T:
+    """`use(part, moments of all else)` for each part. Those before are added to those after; none is subtracted."""
+    empty = jax.tree.map(lambda leaf: jnp.zeros_like(leaf[0]), own)
+    _, after = lax.scan(lambda total, part: (total.merge(part), total), empty, own, reverse=True)
+
+    def step(before: Moments, item: tuple[Array, Moments, Moments]) -> tuple[Moments, T]:
+        part, own, after = item
+        return before.merge(own), use(part, before.merge(after))
+
+    return lax.scan(step, empty if outside is None else outside, (parts, own, after))[1]

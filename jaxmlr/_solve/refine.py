@@ -1,0 +1,105 @@
+"""From coefficients to a Model: correct them on the true residual where that is needed, and find their error."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmlr._jax.batching import in_any_problem, keep_or_redo, select
+from jaxmlr._jax.linalg import one_if_zero, squares, zero_if_bad
+from jaxmlr._moments.moments import Moments
+from jaxmlr._moments.scatter import GRAM_ROUNDINGS, Norms, Residuals
+from jaxmlr._moments.source import Source, TallSource, WideSource
+from jaxmlr._solve.factor import Factor
+from jaxmlr._solve.options import Goal, Options
+
+_MOST_STEPS = 4  # each gains two digits or more, even at the limit of the rank test
+
+
+class Model(NamedTuple):
+    """The rows of A in the working type.
+
+    Attributes:
+        coef: (m, n).
+        bias: (m,) the mean prediction less the mean of y.
+        residual_norm: (m,) the root of E_LR, which stays in range where its square would not.
+        term_size: (m,) the length of the terms that cancel in the residual, with which all rounding scales.
+    """
+
+    coef: Array
+    bias: Array
+    residual_norm: Array
+    term_size: Array
+
+
+def refine(source: Source, factor: Factor, coef: Array, options: Options) -> Model:
+    """The Model of `coef`, corrected on the true residual if the normal equations have lost digits that are wanted."""
+    moments, settings, eps = source.moments, options.settings, options.precision.working
+    if always_corrects(source, options):
+        return _corrected(source, factor, coef, options)
+    model = evaluate(moments, factor.norms, coef)
+    # Found from the Gram matrix, a small error cancels down to that matrix's noise. For single-precision data
+    # this is no more than the rounding of the predictions, so it is worth a second pass only to a standard error.
+    all_single = settings.x_is_single is True and settings.y_is_single
+    if not isinstance(source, TallSource) or (all_single and settings.goal is not Goal.STANDARD_ERRORS):
+        return model
+    has_four_digits = model.residual_norm >= (1e4 * GRAM_ROUNDINGS * eps) ** 0.5 * model.term_size
+    stands = (has_four_digits | ~moments.valid_outputs(factor.norms)).all()
+    return keep_or_redo(stands, model, lambda: _corrected(source, factor, coef, options))
+
+
+def always_corrects(source: Source, options: Options) -> bool:
+    """Wide data's kernel loses the digits of small columns beside large ones, and its residual costs little."""
+    return options.precision.refines or (isinstance(source, WideSource) and not options.precision.gram_suffices)
+
+
+def _corrected(source: Source, factor: Factor, coef: Array, options: Options) -> Model:
+    """Newton's method. One step is enough, unless it removes most of the error and may have left more to remove."""
+    unit, ridges, eps = unit_of_y(factor.norms), options.ridges, options.precision.working
+
+    def advance(state: tuple[Model, Array, Array]) -> tuple[Model, Array, Array]:
+        model, unfinished, count = state
+        residuals, scaled = source.residuals(model.coef, unit), model.coef / unit[:, None]
+        step, downhill = newton_step(factor, residuals, scaled, ridges)
+        # The penalised error falls by `gain`, and the error itself also by what the penalty rises.
+        gain, penalty = ((step.conj() * v).real.sum(1) for v in (downhill, ridges[:, None] * (2 * scaled + step)))
+        residuals = residuals._replace(squares=residuals.squares - gain - penalty)
+        new = _model(source.moments, factor.norms, model.coef + unit[:, None] * step, residuals)
+        # A step is right to a fifth of the digits or more, so one this near the rounding leaves only rounding.
+        above_rounding = gain > eps**1.8 * (new.term_size / unit) ** 2
+        return select(unfinished, new, model), unfinished & above_rounding & (gain > residuals.squares), count + 1
+
+    def goes_on(state: tuple[Model, Array, Array]) -> Array:
+        return (state[2] < _MOST_STEPS) & in_any_problem(state[1])
+
+    start = Model(coef, jnp.zeros_like(coef[:, 0]), jnp.zeros_like(unit), jnp.zeros_like(unit))
+    return lax.while_loop(goes_on, advance, (start, jnp.ones(len(coef), bool), jnp.int32(0)))[0]
+
+
+def newton_step(factor: Factor, residuals: Residuals, coef: Array, ridges: Array) -> tuple[Array, Array]:
+    """The step to the minimum, and half the downhill gradient, for `coef` in the residuals' unit."""
+    downhill = residuals.slope - ridges[:, None] * coef
+    return factor.invert(downhill, ridges), downhill
+
+
+def evaluate(moments: Moments, norms: Norms, coef: Array, bias: Array | None = None) -> Model:
+    """The Model of `coef` as it is, from the moments alone. Without a `bias`, it has the best intercept."""
+    unit = unit_of_y(norms)
+    residuals = moments.scatter.residuals(coef, unit)
+    if bias is not None:
+        errors = residuals.squares + moments.weight * squares(bias / unit)
+        residuals = residuals._replace(squares=errors, mean=bias / unit)
+    return _model(moments, norms, coef, residuals)
+
+
+def unit_of_y(norms: Norms) -> Array:
+    """(m,) a unit in which each output's squares stay in range."""
+    return one_if_zero(zero_if_bad(norms.y))
+
+
+def _model(moments: Moments, norms: Norms, coef: Array, residuals: Residuals) -> Model:
+    """The Model with these residuals. Its error is never below the noise of its own computation."""
+    sizes, unit = moments.as_multiplied(norms), unit_of_y(norms)
+    terms = (sizes.y / unit) ** 2 + squares(coef / unit[:, None] * sizes.x).sum(1)
+    errors = jnp.maximum(residuals.squares, residuals.noise * terms)
+    return Model(coef, (unit * residuals.mean).astype(coef.dtype), unit * jnp.sqrt(errors), unit * jnp.sqrt(terms))

@@ -1,0 +1,139 @@
+"""What a derivative keeps of a solve, and the one linear system that it solves with that; see `derivative.py`.
+
+Derivatives are computed in the results' precision, whose range is narrow. So they describe the same problem in
+other units, with weights and outputs of about one. The system is solved in the working precision.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmlr._inputs.problem import Problem
+from jaxmlr._jax.batching import vmap_sharing
+from jaxmlr._jax.bits import Numbers, Packed
+from jaxmlr._jax.dtypes import real_dtype
+from jaxmlr._jax.linalg import one_if_zero, zero_if_bad
+from jaxmlr._jax.machine import Machine
+from jaxmlr._jax.seal import restore, sealed, stow
+from jaxmlr._moments.origin import samples_of
+from jaxmlr._moments.source import measure
+from jaxmlr._solve.factor import Factor, for_every_ridge
+from jaxmlr._solve.factorize import factorize
+from jaxmlr._solve.options import Options, Settings
+from jaxmlr._solve.report import Solution, Solved, narrow, report
+
+Pair = tuple[Array, Array]
+
+_CONSTANT = "the linearisation is a constant to the derivative"
+
+
+class Linearisation(NamedTuple):
+    """One problem's solve, as its derivative needs it.
+
+    Attributes:
+        multiplier: (m, n) z, in these units.
+        y_unit: (m,).
+        weight_unit: (1|m,), stowed.
+        x_unit: (1|m,) the scale by which G z is kept in range.
+        ridge_decides: (m,) whether a ridge settles the dropped directions.
+        interpolates: (m,) whether the samples are independent, so that no change in them can raise the rank.
+        factor: (1|m, ...), stowed. None for several ridges, which may need several factors; those are made again.
+    """
+
+    multiplier: Array
+    y_unit: Array
+    weight_unit: Array
+    x_unit: Array
+    ridge_decides: Array
+    interpolates: Array
+    factor: Factor | None
+
+
+def report_for_derivative(solved: Solved) -> tuple[Solution, Linearisation]:
+    moments, factor, model, options = solved
+    m, (x_norms, y_norms), count = len(model.coef), factor.norms, moments.sample_count
+    root_weight = one_if_zero(zero_if_bad(jnp.sqrt(moments.weight)))
+    weight_unit = one_if_zero(zero_if_bad(moments.weight / count))
+    y_unit = one_if_zero(zero_if_bad(narrow(y_norms / root_weight, options.settings)))
+    x_unit = jnp.sqrt(x_norms.max()) * jnp.sqrt(jnp.where(x_norms > 0, x_norms, jnp.inf).min() / weight_unit)
+    x_unit = one_if_zero(zero_if_bad(narrow(x_unit, options.settings)))
+
+    # Taking the factor's ridge out again must leave digits: six of float64's sixteen, or three of seven.
+    can_lose_ridge = (1 / factor.gains(jnp.zeros(()))).min() > options.precision.working**0.4
+    has_own_gains = factor.lengths is not None or not options.has_ridge
+    interpolates = (factor.rank >= count - options.settings.fit_intercept) & can_lose_ridge & has_own_gains
+    multiplier = _multiplier(factor, model.coef / y_unit[:, None], weight_unit, x_unit)
+    shared = jax.tree.map(lambda leaf: leaf[None], factor._replace(targets=None, norms=None))  # type: ignore[arg-type]
+    return report(solved), Linearisation(
+        zero_if_bad(narrow(multiplier, options.settings)),
+        y_unit,
+        stow(weight_unit[None]),
+        x_unit[None],
+        jnp.broadcast_to(factor.is_settled_by(options.ridges), m),
+        jnp.broadcast_to(interpolates, m),
+        stow(shared) if len(options.ridges) == 1 else None,
+    )
+
+
+def in_weight_units(values: Numbers, unit: Array, settings: Settings) -> Array:
+    """Weights or ridges over the stowed `unit`, which may be beyond the results' range if they are too."""
+    if isinstance(values, Packed):
+        return _divide(values, unit, settings=settings)
+    dtype = jnp.promote_types(values.dtype, real_dtype(settings.dtype))
+    return (values.astype(dtype) / unit.astype(dtype)).astype(real_dtype(settings.dtype))
+
+
+@sealed(_CONSTANT)
+def _divide(machine: Machine, values: Numbers, unit: Array, *, settings: Settings) -> Array:
+    return narrow(values.astype(machine.widest) / unit.astype(machine.widest), settings)
+
+
+@sealed(_CONSTANT)
+def solve_conditions(
+    machine: Machine, problem: Problem, kept: Linearisation, by_ridge: Array, sides: Pair, *, settings: Settings,
+    transposed: bool,
+) -> Pair:  # fmt: skip
+    """The change (a, z) in each row that changes its conditions by `sides` (slope, span), or the transpose of that."""
+    machine = machine._replace(sample_axes=settings.sample_axes)
+    options = Options.of(problem.ridge, problem.rcond, settings, machine)
+    kept, sides = restore((kept, sides), machine)
+
+    def solve_rows(factors: Factor, ridges: Array) -> Pair:
+        def solve_row(factor: Factor, ridge: Array, units: Pair, by_ridge: Array, sides: Pair) -> Pair:
+            solve = functools.partial(_solve_row, factor, ridge, *units, by_ridge)
+            return jax.linear_transpose(solve, sides)(sides)[0] if transposed else solve(sides)
+
+        changes = vmap_sharing(
+            solve_row, len(by_ridge), factors, ridges, (kept.weight_unit, kept.x_unit), by_ridge, sides
+        )
+        return jax.tree.map(lambda change: narrow(change, settings), changes)
+
+    if kept.factor is not None:  # an invalid output's factor must not reach the gradient that it shares with others
+        return solve_rows(jax.tree.map(lambda a: a if a.dtype == bool else zero_if_bad(a), kept.factor), options.ridges)
+    x_alone = problem._replace(y=jnp.zeros((problem.x.shape[0], 1), settings.dtype))
+    source = measure(samples_of(x_alone, settings.fit_intercept, machine), machine)
+
+    def attempt(ridge: Array) -> tuple[Pair, Array]:
+        factor = factorize(source, ridge, options)
+        changes = solve_rows(jax.tree.map(lambda leaf: leaf[None], factor), jnp.maximum(options.ridges, ridge))
+        return changes, options.ridges <= factor.largest_ridge
+
+    return for_every_ridge(attempt, options.ridges)
+
+
+def _solve_row(factor: Factor, ridge: Array, weight_unit: Array, x_unit: Array, by_ridge: Array, sides: Pair) -> Pair:
+    slope, span = sides
+    inside = factor.invert(slope * weight_unit, ridge)
+    outside = factor.outside(jnp.where(by_ridge, slope * (weight_unit / jnp.where(by_ridge, ridge, 1)), span))
+    return inside + outside, jnp.where(by_ridge, 0, _multiplier(factor, inside - span, weight_unit, x_unit))
+
+
+def _multiplier(factor: Factor, coef: Array, weight_unit: Array, x_unit: Array) -> Array:
+    """z with G z = coef, in the scaled units; zero where there is no null space to follow."""
+    follows = factor.is_smallest & (factor.rank < len(factor.identified))
+    gains = zero_if_bad(factor.gains(jnp.zeros(())))  # not finite only if the ridge decides, and then unused
+    scale = jnp.where(follows, x_unit * jnp.sqrt(weight_unit), 0)
+    return factor.columns.times(gains * factor.columns.adjoint_times(coef * scale)) * scale
