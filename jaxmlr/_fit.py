@@ -1,4 +1,17 @@
-"""The closed form: factor x once, solve one row of A, and vmap that over the outputs."""
+"""The closed form: factor x once, solve one row of A, and vmap that over the outputs.
+
+Every fit takes these steps, each for one problem:
+
+1. `gram_moments`, in `_moments/measure.py`, forms the normal equations XᴴWX and XᴴWY in float64, in one pass over
+   the samples. The product itself is in `_backends/xla.py`, or in a kernel with the same contract.
+2. `solve_rows`, below, solves them. `factorize` is a Cholesky factorisation unless x is nearly deficient.
+3. `report`, in `_solve/report.py`, rounds the results and gives each row its status.
+
+`transformed` runs those steps under the caller's meshes, `grad` and `vmap`, and on leading axes. It adds no mathematics
+to the fit, so `_transforms/` can be skipped on a first reading.
+"""
+
+from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +19,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmlr._inputs.arrays import accept
-from jaxmlr._inputs.problem import Data, Problem, accept_ridge, check_shape, checked, read_data
+from jaxmlr._inputs.problem import Data, Problem, accept_ridge, check_shape, checked, checked_ridge, read_data
 from jaxmlr._jax.bits import Numbers
 from jaxmlr._jax.programs import program
 from jaxmlr._moments.moments import Moments
@@ -17,15 +30,15 @@ from jaxmlr._solve.factorize import factorize
 from jaxmlr._solve.options import Options, Settings
 from jaxmlr._solve.refine import refine
 from jaxmlr._solve.report import Solved
-from jaxmlr._transforms.entry import solve_everywhere
+from jaxmlr._transforms.entry import transformed
 from jaxmlr._transforms.sharding import Layout, layout_of
 from jaxmlr._transforms.stowed import solve_stowed
 from jaxmlr._transforms.stream import measure_in_batches, should_stream
 
 
-def solve_rows(source: Source, least_ridge: Array, options: Options) -> Solved:
-    """Every row of A, from the moments of one problem: `source` holds XᴴWX and XᴴWY, summed in float64."""
-    factor = factorize(source, least_ridge, options)  # the work on x, once
+def solve_rows(source: Source, options: Options) -> Solved:
+    """Every row of A, from the moments of one problem."""
+    factor = factorize(source, options)  # the work on x, once
     ridges = jnp.broadcast_to(options.ridges, factor.targets.shape[1])
     coef = jax.vmap(solve_row, (None, 1, 0))(factor, factor.targets, ridges)
     return Solved(source.moments, factor, refine(source, factor, coef, options), options)
@@ -39,7 +52,7 @@ def solve_row(factor: Factor, target: Array, ridge: Array) -> Array:
 @program
 def _fit(problem: Problem, *, settings: Settings, layout: Layout | None) -> Fit:
     problem, one_output = checked(problem)
-    solution = solve_everywhere(solve_rows, problem, settings, layout)
+    solution = transformed(solve_rows, settings, layout)(problem)
     return Fit._of(solution, one_output, total_error=solution.rows.error.sum(-1))  # E_MLR = Σ_k E_LR(a_k)
 
 
@@ -114,8 +127,10 @@ def fit_row(
 def _fit_data(data: Data, fit_intercept: bool, ridge: ArrayLike, rcond: ArrayLike | None) -> Fit:
     settings = Settings.of(data, fit_intercept)
     if should_stream(data, ridge, rcond):
-        arrays = measure_in_batches(data, settings), accept_ridge(ridge), accept("rcond", rcond)
-        return fit_moments(*arrays, settings=settings, one_output=data.y.ndim == 1)._finished(data.labels)
+        options = accept_ridge(ridge), accept("rcond", rcond)
+        checked_ridge(*options, data.check()[0].y.shape[-1])  # before a long read
+        moments = measure_in_batches(data, settings)
+        return fit_moments(moments, *options, settings=settings, one_output=data.y.ndim == 1)._finished(data.labels)
     problem = data.problem(ridge, rcond)
     return _fit(problem, settings=settings, layout=layout_of(problem))._finished(data.labels)
 

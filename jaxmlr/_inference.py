@@ -1,5 +1,7 @@
 """Standard errors, t-values and p-values."""
 
+from __future__ import annotations
+
 import dataclasses
 
 import jax
@@ -13,7 +15,7 @@ from jaxmlr._jax.student import two_sided_p
 from jaxmlr._results import Fit
 from jaxmlr._solve.options import Goal, Settings
 from jaxmlr._solve.report import Solution
-from jaxmlr._transforms.entry import solve_everywhere
+from jaxmlr._transforms.entry import transformed
 from jaxmlr._transforms.sharding import Layout, layout_of
 
 
@@ -71,7 +73,7 @@ def infer(x: ArrayLike, y: ArrayLike, *, fit_intercept: bool = False, weights: A
 @program
 def _infer(problem: Problem, *, settings: Settings, layout: Layout | None) -> Inference:
     problem, one_output = checked(problem)
-    return inference_of(solve_everywhere(solve_rows, problem, settings, layout), one_output)
+    return inference_of(transformed(solve_rows, settings, layout)(problem), one_output)
 
 
 def inference_of(solution: Solution, one_output: bool) -> Inference:

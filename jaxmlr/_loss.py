@@ -1,12 +1,15 @@
 """The error of a given matrix: E_LR for one row, and E_MLR for all."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jaxmlr._backends import plan
@@ -21,8 +24,6 @@ from jaxmlr._jax.machine import Machine
 from jaxmlr._jax.programs import own_numerics, program
 from jaxmlr._jax.seal import sealed
 
-Precision = lax.PrecisionLike
-
 
 def e_lr(
     a: ArrayLike,
@@ -31,7 +32,7 @@ def e_lr(
     *,
     intercept: ArrayLike | None = None,
     weights: ArrayLike | None = None,
-    precision: Precision = None,
+    precision: PrecisionLike = None,
 ) -> Array:
     """One row's squared error, E_LR(a) = Σ_i w_i |⟨a, x_i⟩ + b - y_ik|².
 
@@ -44,7 +45,7 @@ def e_lr(
         precision: that of the matrix product. The default is the data's full precision on every device.
 
     Returns:
-        (...), differentiable in every array. There is no status: a bad value or a negative weight gives NaN.
+        (...), differentiable in every array. There is no status: after a bad value or weight it is not finite.
 
     Example:
         >>> float(jaxmlr.e_lr([2], [[1], [2]], [2, 7]))
@@ -63,7 +64,7 @@ def row_errors(
     *,
     intercept: ArrayLike | None = None,
     weights: ArrayLike | None = None,
-    precision: Precision = None,
+    precision: PrecisionLike = None,
 ) -> Array:
     """E_LR(a_k) for each row of A: `e_lr`, vmapped over the rows.
 
@@ -76,7 +77,7 @@ def row_errors(
         precision: as for `e_lr`.
 
     Returns:
-        (..., m), differentiable in every array, and NaN for just the rows that a bad value touches.
+        (..., m), differentiable in every array, and not finite for just the rows that a bad value touches.
 
     Example:
         >>> jaxmlr.row_errors([[2], [1]], [[1], [2]], [[2, 0], [7, 2]]).tolist()
@@ -93,7 +94,7 @@ def e_mlr(
     *,
     intercept: ArrayLike | None = None,
     weights: ArrayLike | None = None,
-    precision: Precision = None,
+    precision: PrecisionLike = None,
 ) -> Array:
     """The error of the whole matrix, E_MLR(A) = Σ_k E_LR(a_k).
 
@@ -101,7 +102,7 @@ def e_mlr(
         coef, x, y, intercept, weights, precision: as for `row_errors`.
 
     Returns:
-        (...), one value for each problem; differentiable in every array, and NaN if any row's error is.
+        (...), one value for each problem; differentiable in every array, and finite if every row's error is.
 
     Example:
         >>> float(jaxmlr.e_mlr([[2], [1]], [[1], [2]], [[2, 0], [7, 2]]))
@@ -113,7 +114,7 @@ def e_mlr(
 
 @program
 def _errors(
-    coef: Numbers, intercept: Numbers | None, problem: Problem, *, precision: Precision, name: str = "coef",
+    coef: Numbers, intercept: Numbers | None, problem: Problem, *, precision: PrecisionLike, name: str = "coef",
     total: bool = False,
 ) -> Array:  # fmt: skip
     lead, outputs = problem.x.shape[:-2], problem.y.shape[problem.x.ndim - 1 :]
@@ -133,7 +134,7 @@ def _errors(
 
 
 def _row_error(
-    a: Numbers, intercept: Numbers | None, x: Numbers, y: Numbers, weights: Numbers | None, precision: Precision
+    a: Numbers, intercept: Numbers | None, x: Numbers, y: Numbers, weights: Numbers | None, precision: PrecisionLike
 ) -> Array:
     dtype = result_dtype(*(values.dtype for values in (a, intercept, x, y) if values is not None))
     b = None if intercept is None else intercept.astype(dtype)
@@ -147,7 +148,9 @@ def _row_error(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4, 5))
-def _residual(a: Array, intercept: Array | None, x: Numbers, y: Numbers, precision: Precision, weighted: bool) -> Array:
+def _residual(
+    a: Array, intercept: Array | None, x: Numbers, y: Numbers, precision: PrecisionLike, weighted: bool
+) -> Array:
     """⟨a, x_i⟩ + b - y_i for each sample."""
     if _loses_digits(x, a.dtype) or _loses_digits(y, a.dtype):
         return _wide_residual(a, intercept, x, y)
@@ -156,7 +159,7 @@ def _residual(a: Array, intercept: Array | None, x: Numbers, y: Numbers, precisi
 
 @functools.partial(_residual.defjvp, symbolic_zeros=True)
 @own_numerics()
-def _residual_jvp(precision: Precision, weighted: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _residual_jvp(precision: PrecisionLike, weighted: bool, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """The product rule, except that NaN in a sample of weight zero must not reach the gradient."""
     (a, intercept, x, y), (da, d_intercept, dx, dy) = primals, (t if has_moved(t) else None for t in tangents)
     residual = _residual(a, intercept, x, y, precision, weighted)
@@ -170,7 +173,7 @@ def _residual_jvp(precision: Precision, weighted: bool, primals: tuple, tangents
 
 
 def _plain_residual(
-    a: Array, intercept: Array | None, x: Numbers, y: Numbers, precision: Precision, dtype: np.dtype
+    a: Array, intercept: Array | None, x: Numbers, y: Numbers, precision: PrecisionLike, dtype: np.dtype
 ) -> Array:
     fitted = jnp.matmul(x.astype(dtype), a.astype(dtype), precision=precision)
     return (fitted if intercept is None else fitted + intercept) - y.astype(dtype)

@@ -1,5 +1,7 @@
 """Summarising data that arrives in batches."""
 
+from __future__ import annotations
+
 import importlib.util
 import operator
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,5 +1,7 @@
 """Summaries: all that a fit needs from the samples, in a size that does not depend on how many they are."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import os
@@ -63,10 +65,10 @@ class Summary:
         """(...) how many samples of positive weight it holds. Read it outside `jit`."""
         return to_host(self._on_host().sample_count).astype(np.int64)[()]
 
-    def __add__(self, other: "Summary") -> "Summary":
+    def __add__(self, other: Summary) -> Summary:
         return _add(self, other) if isinstance(other, Summary) else NotImplemented
 
-    def __radd__(self, other: int) -> "Summary":
+    def __radd__(self, other: int) -> Summary:
         return self if isinstance(other, int) and other == 0 else NotImplemented  # the start of sum()
 
     def fit(self, *, fit_intercept: bool = False, ridge: ArrayLike = 0.0, rcond: ArrayLike | None = None) -> Fit:
@@ -127,7 +129,7 @@ class Summary:
         storage.save(path, self.__getstate__())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Summary":
+    def load(cls, path: str | os.PathLike[str]) -> Summary:
         """Read what `save` wrote.
 
         Args:
@@ -144,7 +146,7 @@ class Summary:
         return jax.device_put(cls._of(*storage.load(path)))
 
     @classmethod
-    def _of(cls, moments: Moments, kind: Kind) -> "Summary":
+    def _of(cls, moments: Moments, kind: Kind) -> Summary:
         return cls(moments, checksum(moments, moments.weight.ndim), kind)
 
     def _is_intact(self) -> Array:

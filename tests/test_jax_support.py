@@ -70,7 +70,7 @@ def test_a_rule_can_tell_which_arguments_move():
 
 
 def test_a_layout_constraint_reaches_the_program():
-    program = jax.jit(lambda a: unstable.with_layout_constraint(a, unstable.Layout(major_to_minor=(0, 1))))
+    program = jax.jit(lambda a: unstable.with_layout_constraint(a, unstable.MemoryLayout(major_to_minor=(0, 1))))
     assert "LayoutConstraint" in program.lower(jnp.ones((2, 2))).as_text()
 
 

@@ -104,7 +104,7 @@ def test_a_docstring_names_its_arguments_and_its_result(name):
         signature = inspect.signature(value)
         arguments = text[text.index("Args:") :]
         assert all(re.search(rf"\b{key}\b[\w, ]*:", arguments) for key in signature.parameters if key != "self")
-        assert "Returns:" in text or signature.return_annotation is None
+        assert "Returns:" in text or signature.return_annotation == "None"
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples, Sums
 from jaxmlr._backends.samples import read_block
 from jaxmlr._jax.blocks import Index, sum_blocks
-from jaxmlr._jax.linalg import squares, zero_if_bad
+from jaxmlr._jax.linalg import squares
 from jaxmlr._jax.machine import Machine
 
 
@@ -24,8 +24,8 @@ def masked_sums(samples: Samples, machine: Machine) -> Sums:
     def block(start: Index, fresh: Array | None) -> tuple[Array, ...]:
         u, v, w = read_block(samples, start, size, fresh, machine)
         w = jnp.asarray(w, machine.widest)
-        bad_samples = ~jnp.isfinite(u).all(1, keepdims=True)
-        u, v = zero_if_bad(u), jnp.where(w > 0, v, 0)
+        bad_samples = ~jnp.isfinite(squares(u)).all(1, keepdims=True)  # a weight of zero cannot hide these in a product
+        u, v = jnp.where(bad_samples, 0, u), jnp.where(w > 0, v, 0)
         features = jnp.concatenate([u.T[first] * u.T[second], u.T, bad_samples.T])
         return features @ w, u.T @ (w * v), (w * v).sum(0), (w * squares(v)).sum(0)
 

@@ -110,6 +110,16 @@ def samples_per_qr(d: int, n: int, m: int, machine: Machine) -> int:
     return even_size(d, max(8 * n, temporary_elements(machine) // (2 * (n + m) * machine.members)))
 
 
+def reflects_outputs(k: int, n: int, m: int) -> bool:
+    """In a QR of k samples, reflecting a few outputs along with x is cheaper than forming Q."""
+    return 2 * m <= n <= k
+
+
+def gains_go_on_outputs(samples: int, outputs: int) -> bool:
+    """In scoring, the gains scale the smaller side of the one product; the outputs' side has the slower layout."""
+    return outputs < samples // 4
+
+
 def samples_per_scan(d: int, width: int, machine: Machine) -> int:
     """For a pass that does little with each of `width` numbers, where the loop's own cost would show."""
     return even_size(d, max(4096, temporary_elements(machine) // width))
@@ -121,12 +131,18 @@ def shares_one_product(n: int, m: int) -> bool:
 
 
 def samples_per_shared_product(d: int, pairs: int, machine: Machine) -> int:
+    """The pairs' products are read once for hundreds of outputs, so they may be larger than the cache."""
     return even_size(d, max(256, 8 * temporary_elements(machine) // pairs))
 
 
 def outputs_per_shared_product(d: int, n: int, m: int, machine: Machine) -> int:
     """That product needs a few hundred outputs to run at full speed, and reads the samples in blocks itself."""
     return even_size(m, max(256, problems_per_block(m, 8 * (n * n + d), machine)))
+
+
+def elements_of_a_solve(d: int, n: int, m: int, factors: int) -> int:
+    """The data, and about four matrices for each factor."""
+    return d * (n + m) + 4 * n * min(n, d) * factors
 
 
 def problems_per_block(count: int, elements: int, machine: Machine) -> int:
@@ -164,7 +180,7 @@ def outputs_per_validation(problems: int, d: int, n: int, folds: int) -> int:
 
 def digit_blocks(d: int, n: int, m: int, machine: Machine) -> tuple[int, int, int]:
     """The samples in a block, the samples in one of its chunks, and the outputs taken at a time."""
-    budget = 16 * temporary_elements(machine) // max(machine.members, 1)  # digits are bytes, and wanted in bulk
+    budget = 16 * temporary_elements(machine) // machine.members  # digits are bytes, and wanted in bulk
     height = even_size(d, max(budget // (n + min(m, n)), DIGIT_STEP), DIGIT_STEP)
     # Short chunks fill the card and confine a spike; long ones leave fewer products to recombine.
     chunks = -(-height // min(max(64 * n, 4096), LONGEST_DIGIT_CHUNK))

@@ -1,5 +1,7 @@
 """The iterative solver: follow `jax.grad` of E_MLR downhill."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math

@@ -10,11 +10,11 @@ from jaxmlr._jax.batching import select
 from jaxmlr._jax.machine import Machine
 from jaxmlr._moments.scatter import Root
 from jaxmlr._moments.source import Source, WideSource
-from jaxmlr._solve.factor import Factor, for_every_ridge
-from jaxmlr._solve.factorize import factorize
+from jaxmlr._solve.factor import Factor
 from jaxmlr._solve.options import Options, Settings
 from jaxmlr._solve.refine import evaluate, newton_step, unit_of_y
 from jaxmlr._solve.report import Solution, Solved, Status, report
+from jaxmlr._solve.ridges import with_factors
 
 
 class Tolerance(NamedTuple):
@@ -35,6 +35,7 @@ def certify(
 ) -> tuple[Solution, Array]:  # fmt: skip
     """The Solution at this point, and (m,) how many times too far from the minimum it is.
 
+    A point that passes loses its part in the dropped directions, on which the error does not depend.
     An intercept of None stands for the best one. `is_flat` (m,) marks the rows whose gradient is all rounding.
     """
     moments, norms, centring, ridges, valid = landscape
@@ -44,19 +45,18 @@ def certify(
     unit, bias = unit_of_y(norms), None if intercept is None else moments.bias(coef, intercept)
     of_bias = 0 if intercept is None else landscape.excess_bias(coef, intercept, options.precision.result)
 
-    def attempt(least_ridge: Array) -> tuple[tuple[Solution, Array], Array]:
-        factor = factorize(source, least_ridge, options)
-        kept = _without_dropped_directions(landscape, factor, coef)
-        step, downhill = newton_step(factor, moments.scatter.residuals(kept, unit), kept / unit[:, None], ridges)
+    def judge(factor: Factor, _: Options) -> tuple[Solution, Array]:
+        within = _without_dropped_directions(landscape, factor, coef)
+        step, downhill = newton_step(factor, moments.scatter.residuals(within, unit), within / unit[:, None], ridges)
         distance = jnp.hypot(jnp.linalg.norm(step * landscape.x_units, axis=1), of_bias)
         gap = jnp.hypot(jnp.sqrt(jnp.abs((step * downhill).sum(1))), of_bias)  # the root of the error still to lose
 
         # The error must be within 0.1% of the least, or 0.0001% if only rounding vouches for the point.
-        model = evaluate(moments, norms, kept, bias)
+        model = evaluate(moments, norms, within, bias)
         allowed = jnp.maximum(
             jnp.where(is_flat, 1e-3, 0.03) * model.residual_norm, tolerance.of_predictions * model.term_size
         )
-        size = jnp.linalg.norm(landscape.point_of(kept), axis=1)
+        size = jnp.linalg.norm(landscape.point_of(within), axis=1)
         too_far = jnp.where(is_flat | (distance == 0), 0, distance / (tolerance.of_point * size))
         too_far = jnp.maximum(too_far, jnp.where(gap == 0, 0, gap * unit / allowed))
 
@@ -64,9 +64,9 @@ def certify(
         solution = report(Solved(moments, factor, model, options))
         status = jnp.where(valid & ~(too_far <= 1), Status.NOT_CONVERGED, solution.rows.status).astype(jnp.int32)
         solution = solution._replace(rows=solution.rows._replace(status=status))
-        return (solution, too_far.astype(settings.dtype)), ridges <= factor.largest_ridge
+        return solution, too_far.astype(settings.dtype)
 
-    return for_every_ridge(attempt, ridges)
+    return with_factors(source, options, judge)
 
 
 def _without_dropped_directions(landscape: Landscape, factor: Factor, coef: Array) -> Array:

@@ -60,6 +60,7 @@ class Landscape(NamedTuple):
     def steepness(self, point: Array, gradient: Array, bias: Array | float = 0.0) -> Array:
         """(m,) the length of the gradient over that of the point; zero once it is lost in its own rounding."""
         size, of_x = jnp.linalg.norm(point, axis=1), jnp.linalg.norm(self.norms.x / self.x_units, axis=1)
+        # Each entry is a sum of n + 1 rounded terms: those of G times the point, and that of XᵀY.
         noise = 4 * jnp.finfo(point.dtype).eps * (point.shape[1] ** 0.5 * size + of_x)
         slope = jnp.hypot(jnp.linalg.norm(gradient, axis=1) / 2, bias)
         return jnp.where(slope <= noise, 0, slope / size)

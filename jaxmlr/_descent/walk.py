@@ -69,6 +69,7 @@ def walk(
     def leg(carry: tuple[_Progress, Array]) -> tuple[_Progress, Array]:
         progress = lax.while_loop(unfinished, advance, carry[0])
         solution, too_far = certify(progress.position)
+        # Aim at twice the improvement that is missing, but trust no estimate for more than four digits.
         stricter = progress.position.steepness / (2 * jnp.fmin(too_far, 1e4))
         flat_enough = jnp.where(too_far <= 1, jnp.inf, stricter).astype(stricter.dtype)
         progress = progress._replace(flat_enough=flat_enough, path=progress.path._replace(solution=solution))

@@ -77,7 +77,8 @@ def read_data(x: object, y: object, weights: object) -> Data:
     if weights is None:
         return Data(inputs.values, outputs.values, None, *inputs[1:])
     weighing = read_table("weights", weights)
-    check_labels("weights", weighing.labels, outputs.labels, "y")
+    if len(weighing.labels or ()) > 1:
+        check_labels("weights", weighing.labels, outputs.labels, "y")
     return Data(inputs.values, outputs.values, weighing.values, *inputs[1:])
 
 

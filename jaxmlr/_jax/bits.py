@@ -96,10 +96,10 @@ def minus(values: Numbers, terms: tuple[Array, ...], dtype: DTypeLike) -> Array:
     """`values - sum(terms)` in `dtype`, rounded only after the large parts have cancelled."""
     own = split(values) if jnp.finfo(dtype).bits < 64 else (values,)
     difference = None
-    for rank in range(max(len(own), len(terms))):
-        step = own[rank].astype(dtype) if rank < len(own) else 0
-        if rank < len(terms):
-            step = step - jnp.broadcast_to(terms[rank].astype(dtype), values.shape)
+    for place in range(max(len(own), len(terms))):
+        step = own[place].astype(dtype) if place < len(own) else 0
+        if place < len(terms):
+            step = step - jnp.broadcast_to(terms[place].astype(dtype), values.shape)
         difference = step if difference is None else difference + step
     return jnp.asarray(difference)
 

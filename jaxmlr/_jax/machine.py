@@ -39,7 +39,7 @@ class Machine(NamedTuple):
 
     def times(self, members: int) -> "Machine":
         """The same machine, under one more `vmap` of this size."""
-        return self._replace(members=self.members * members)
+        return self._replace(members=self.members * max(members, 1))
 
     def add_shards(self, sums: T) -> T:
         return add_shards(sums, self.sample_axes)

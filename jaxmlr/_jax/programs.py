@@ -17,8 +17,8 @@ T = TypeVar("T")
 ALIGNMENT = 64  # XLA's CPU client uses such a buffer in place; its own copy is several times slower
 
 # Compiled code keeps memory mappings, and Linux ends a process that asks for more than 65,530 of them. The
-# costs are upper bounds on what one trace, and one sealed call within it, were seen to keep.
-_MOST_MAPPINGS = 36_000
+# costs are what one trace, and one sealed call within it, usually keep; the limit allows for half as much again.
+_MOST_MAPPINGS = 30_000
 _MAPPINGS_OF_A_TRACE = 40
 MAPPINGS_OF_A_SEALED_CALL = 450
 

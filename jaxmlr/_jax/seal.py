@@ -62,7 +62,7 @@ def restore(tree: T, machine: Machine) -> T:
 
 class _Body(NamedTuple):
     function: Callable[..., object]
-    tree: Any
+    tree: jax.tree_util.PyTreeDef
     static: tuple[tuple[str, Hashable], ...]
     no_derivative: str
     vmaps: tuple[tuple[tuple[int | None, ...], int], ...] = ()  # (in_axes, size), innermost first

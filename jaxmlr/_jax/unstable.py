@@ -3,15 +3,16 @@
 from jax.core import ShapedArray, Tracer
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.experimental.layout import Layout, with_layout_constraint
+from jax.experimental.layout import Layout as MemoryLayout
+from jax.experimental.layout import with_layout_constraint
 from jax.extend.backend import get_backend
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
 __all__ = [
-    "Layout",
     "ManualAxisType",
+    "MemoryLayout",
     "Primitive",
     "ShapedArray",
     "SymbolicZero",

@@ -11,7 +11,7 @@ from jaxmlr._backends.samples import read, read_block, read_weights, root_weigh,
 from jaxmlr._jax.blocks import Index, fold_blocks, sum_blocks, take_block
 from jaxmlr._jax.linalg import column_norms, one_if_zero, squares
 from jaxmlr._jax.machine import Machine
-from jaxmlr._jax.unstable import Layout, with_layout_constraint
+from jaxmlr._jax.unstable import MemoryLayout, with_layout_constraint
 from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.scatter import Gram, Root
 
@@ -80,7 +80,7 @@ def _triangle(samples: Samples, machine: Machine) -> Root:
     def absorb(root: Root, start: Index, fresh: Array | None) -> Root:
         u, v, w = read_block(samples, start, size, fresh, machine)
         # Otherwise XLA hands LAPACK's column order back to all the data, and makes a transposed copy of it.
-        u, v = with_layout_constraint((u, v), Layout(major_to_minor=(0, 1)))
+        u, v = with_layout_constraint((u, v), MemoryLayout(major_to_minor=(0, 1)))
         if centred:
             u = jnp.pad(u, ((0, 0), (1, 0)), constant_values=1)
         # The new samples go first: Householder's method is stabler when the zeros of an empty root come last.

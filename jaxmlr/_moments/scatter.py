@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmlr._backends import plan
 from jaxmlr._jax.linalg import column_norms, qr, squares, zero_if_bad
 
 # A sum over a few thousand samples errs by up to about ten roundings, and three such sums cancel in an error.
@@ -100,7 +101,7 @@ class Root(NamedTuple):
     def compact(self) -> "Root":
         """The same moments in at most n samples, with x a triangle."""
         (k, n), m = self.x.shape, self.y.shape[1]
-        if 2 * m <= n <= k:  # reflecting a few outputs along with x is cheaper than forming Q
+        if plan.reflects_outputs(k, n, m):
             bad = jnp.where(jnp.isfinite(self.y).all(0), 0, jnp.nan)  # kept out, or it would spread to later columns
             triangle = qr(jnp.concatenate([self.x, zero_if_bad(self.y)], 1))[1]
             triangle, explained, unexplained = triangle[:n, :n], triangle[:n, n:] + bad, triangle[n:, n:]

@@ -34,8 +34,8 @@ class Source:
 class TallSource(Source):
     """The normal equations of samples that can be read again."""
 
-    def __init__(self, samples: Samples, machine: Machine, sums: Sums | None = None) -> None:
-        self.moments, self.samples, self.machine = gram_moments(samples, machine, sums), samples, machine
+    def __init__(self, moments: Moments, samples: Samples, machine: Machine) -> None:
+        self.moments, self.samples, self.machine = moments, samples, machine
 
     def unsquared(self) -> Moments:
         return triangle_moments(self.samples, self.machine)
@@ -63,11 +63,11 @@ def is_wide(d: int, n: int, centred: bool, machine: Machine) -> bool:
     return d - centred < n and not machine.sample_axes
 
 
-def measure(samples: Samples, machine: Machine) -> Source:
-    """The one pass over the data that every fit needs."""
+def measure(samples: Samples, machine: Machine, sums: Sums | None = None) -> Source:
+    """The one pass over the data that every fit needs. It forms the normal equations, unless the data is wide."""
     (d, n, _), centred = samples.shape, samples.x_origin is not None
     if not is_wide(d, n, centred, machine):
-        return TallSource(samples, machine)
+        return TallSource(gram_moments(samples, machine, sums), samples, machine)
     moments, weights = (
         sample_moments(samples, machine),
         jnp.ones(d, bool) if samples.weights is None else samples.weights,

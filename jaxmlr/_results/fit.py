@@ -1,5 +1,7 @@
 """What fitting returns."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any, Self
 

@@ -18,11 +18,18 @@ from jaxmlr._moments.scatter import Gram, Root
 FORMAT = "jaxmlr.Summary"
 VERSION = 1
 
-# The float64 entries and their axes, in the order of the fields of Moments and of each form of its scatter.
-_MEANS = {"weight": "", "row_count": "", "x_origin": "n", "y_origin": "m", "x_mean": "n", "y_mean": "m"}
+# Each float64 entry's axes, and the field of Moments or of its scatter that holds it.
+_MEANS = {
+    "weight": ("", "weight"),
+    "row_count": ("", "sample_count"),
+    "x_origin": ("n", "x_origin"),
+    "y_origin": ("m", "y_origin"),
+    "x_mean": ("n", "x_mean"),
+    "y_mean": ("m", "y_mean"),
+}
 _SCATTERS = {
-    "gram": {"gram_xx": "nn", "gram_xy": "nm", "gram_yy": "m"},
-    "root": {"root_x": "nn", "root_y": "nm", "root_rest_norm": "m"},
+    "gram": {"gram_xx": ("nn", "xx"), "gram_xy": ("nm", "xy"), "gram_yy": ("m", "yy")},
+    "root": {"root_x": ("nn", "x"), "root_y": ("nm", "y"), "root_rest_norm": ("m", "rest")},
 }
 
 
@@ -58,8 +65,11 @@ class Kind(NamedTuple):
 def encode(moments: Moments, kind: Kind) -> dict[str, Any]:
     """The entries of a file, for stowed moments."""
     form = "gram" if isinstance(moments.scatter, Gram) else "root"
-    arrays: Any = (*moments[:-1], *moments.scatter)
-    entries: dict[str, Any] = dict(zip(_MEANS | _SCATTERS[form], map(to_host, arrays), strict=True))
+    entries: dict[str, Any] = {
+        name: to_host(getattr(holder, field))
+        for holder, table in ((moments, _MEANS), (moments.scatter, _SCATTERS[form]))
+        for name, (_, field) in table.items()
+    }
     if form == "root":
         with np.errstate(over="ignore"):
             entries["root_rest"] = entries["root_rest_norm"] ** 2
@@ -91,8 +101,11 @@ def decode(entries: Mapping[str, Any]) -> tuple[Moments, Kind]:
     kind = Kind(*scalars, for_each_input("x_is_single", bool), for_each_input("x_labels", str))
     if not {kind.x_precision, kind.precision} <= {"float32", "float64"} or 0 in (n, m) or (kind.one_output and m > 1):
         raise ValueError(f"{scalars} is impossible for {n} inputs and {m} outputs")
-    means, scatter = ([pack(numbers(*entry)) for entry in group.items()] for group in (_MEANS, _SCATTERS[form]))
-    return Moments._make([*means, (Gram if form == "gram" else Root)._make(scatter)]), kind
+
+    def fields(table: dict[str, tuple[str, str]]) -> dict[str, Any]:
+        return {field: pack(numbers(name, axes)) for name, (axes, field) in table.items()}
+
+    return Moments(**fields(_MEANS), scatter=(Gram if form == "gram" else Root)(**fields(_SCATTERS[form]))), kind
 
 
 def save(path: str | os.PathLike[str], entries: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """Choosing the ridge by cross-validation."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Iterable
@@ -27,7 +29,7 @@ from jaxmlr._ridge_cv.leave_one_out import leave_one_out_scores
 from jaxmlr._ridge_cv.scoring import NO_DERIVATIVE, Scores
 from jaxmlr._solve.options import Goal, Settings
 from jaxmlr._solve.report import Solution
-from jaxmlr._transforms.derivative import solve
+from jaxmlr._transforms.derivative import differentiable
 
 
 @jax.tree_util.register_dataclass
@@ -133,7 +135,7 @@ def _least_errors(machine: Machine, blocks: list[Scores], *, per_output: bool, d
     errors, unit = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *restore(blocks, machine))
     totals, unit = errors.sum(-3), unit[..., None, :]
     if not per_output:  # an invalid or constant output has no say
-        has_say = (totals > 0).any(-2, keepdims=True)
+        has_say = (totals != 0).any(-2, keepdims=True) & ~jnp.isnan(totals).all(-2, keepdims=True)
         weighed = totals * (unit / jnp.where(has_say, unit, 0).max(-1, keepdims=True)) ** 2
         totals = jnp.where(has_say, weighed, 0).sum(-1, keepdims=True)
     # An invalid candidate scores NaN, which argmin picks, and then the fit reports it.
@@ -142,7 +144,7 @@ def _least_errors(machine: Machine, blocks: list[Scores], *, per_output: bool, d
 
 @program
 def _refit(problem: Problem, ridges: Numbers, best: Array, *, settings: Settings) -> Solution:
-    return solve(solve_rows, settings, checked(problem)[0]._replace(ridge=ridges[best]))
+    return differentiable(solve_rows, settings, checked(problem)[0]._replace(ridge=ridges[best]))
 
 
 @program

@@ -2,10 +2,12 @@
 
 import dataclasses
 import numbers
-from typing import Any
+import operator
+from typing import Any, cast
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxmlr._jax.unstable import Tracer
 
@@ -23,9 +25,9 @@ class Folds:
         longest_train, usual_test: lengths, for sizing blocks.
     """
 
-    indices: Any
-    train: Any
-    test: Any
+    indices: Array
+    train: Array
+    test: Array
     is_partition: bool = dataclasses.field(metadata={"static": True})
     longest_train: int = dataclasses.field(metadata={"static": True})
     usual_test: int = dataclasses.field(metadata={"static": True})
@@ -42,7 +44,7 @@ def make_folds(folds: Any, d: int) -> Folds | None:
     if isinstance(folds, Tracer):
         raise TypeError("folds decides shapes, so it cannot be traced; close over it, or make it static.")
     if isinstance(folds, numbers.Integral) or getattr(folds, "shape", None) == ():
-        count = int(folds)
+        count = operator.index(folds)
         if not 2 <= count <= d:
             raise ValueError(f"folds is {folds}; it must be between 2 and the number of samples, {d}.")
         return _partition(np.arange(d), d // count + (np.arange(count) < d % count))
@@ -111,5 +113,5 @@ def _folds(indices: np.ndarray, train: np.ndarray, test: np.ndarray, is_partitio
     if len(indices) >= 1 << 30:  # a run may start and end a whole ring on, in 32 bits
         raise ValueError(f"folds holds {len(indices)} sample indices, and at most 2^30 are supported.")
     longest_train, usual_test = int(train[:, 1].max()), -(-int(test[:, 1].sum()) // len(test))
-    indices, train, test = (array.astype(np.int32) for array in (indices, train, test))
-    return Folds(indices, train, test, is_partition, longest_train, usual_test)
+    ring, trains, tests = (cast(Array, array.astype(np.int32)) for array in (indices, train, test))
+    return Folds(ring, trains, tests, is_partition, longest_train, usual_test)

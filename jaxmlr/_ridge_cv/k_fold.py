@@ -19,9 +19,9 @@ from jaxmlr._moments.origin import samples_of
 from jaxmlr._moments.source import Source, is_wide, measure
 from jaxmlr._ridge_cv.folds import Folds
 from jaxmlr._ridge_cv.scoring import NO_DERIVATIVE, Scorer, Scores
-from jaxmlr._solve.factor import for_every_ridge
-from jaxmlr._solve.factorize import factorize
+from jaxmlr._solve.factor import Factor
 from jaxmlr._solve.options import Options, Settings
+from jaxmlr._solve.ridges import with_factors
 
 T = TypeVar("T")
 
@@ -33,12 +33,10 @@ def fold_scores(machine: Machine, problem: Problem, ridges: Numbers, folds: Fold
     scorer, count = Scorer.of(problem, folds.indices, options), len(folds.test)
 
     def score(fold: Array, source: Source) -> Array:
-        def attempt(ridge: Array) -> tuple[Array, Array]:
-            factor = factorize(source, ridge, options)
-            errors = scorer.held_out_errors(folds.test[fold], folds.usual_test, source.moments, factor)
-            return errors, options.ridges <= factor.largest_ridge
+        def errors(factor: Factor, _: Options) -> Array:
+            return scorer.held_out_errors(folds.test[fold], folds.usual_test, source.moments, factor)
 
-        return for_every_ridge(attempt, options.ridges)
+        return with_factors(source, options, errors)
 
     def score_moments(fold: Array, moments: Moments) -> Array:
         return score(fold, _TrainingSource(moments, scorer, folds.train[fold], folds.longest_train))
@@ -89,9 +87,11 @@ class _TrainingSource(Source):
 def _moments_of(scorer: Scorer, run: Array, usual: int, form: Callable[[Samples, Machine], Moments]) -> Moments:
     machine, centred = scorer.options.machine, scorer.options.settings.fit_intercept
     size = plan.samples_per_gather(usual, scorer.problem.x.shape[1], scorer.problem.y.shape[1], machine)
-    block = jax.jit(lambda rest: form(samples_of(scorer.gather(rest, size), centred, machine), machine), inline=True)
+    block = jax.jit(
+        lambda remaining: form(samples_of(scorer.gather(remaining, size), centred, machine), machine), inline=True
+    )
     empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(block, run))
-    return scorer.fold_run(lambda total, rest: total.merge(block(rest)), empty, run, size)
+    return scorer.reduce_run(lambda total, remaining: total.merge(block(remaining)), empty, run, size)
 
 
 def _leave_each_out(use: Callable[[Array, Moments], T], parts: Array, own: Moments, outside: Moments | None) -> T:

@@ -18,9 +18,9 @@ from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.origin import samples_of
 from jaxmlr._moments.source import is_wide, measure
 from jaxmlr._ridge_cv.scoring import NO_DERIVATIVE, Scorer, Scores
-from jaxmlr._solve.factor import Columns, Factor, for_every_ridge
-from jaxmlr._solve.factorize import factorize
+from jaxmlr._solve.factor import Columns, Factor
 from jaxmlr._solve.options import Options, Settings
+from jaxmlr._solve.ridges import with_factors
 
 Tally = tuple[Array, Array]  # the errors (ridges, m), and the samples (ridges, d) that they do not yet include
 
@@ -42,17 +42,14 @@ def leave_one_out_scores(machine: Machine, problem: Problem, ridges: Numbers, *,
         weights = stays if problem.weights is None else jnp.where(stays, read_weights(problem.weights, machine), 0)
         source = measure(samples_of(problem._replace(weights=weights), settings.fit_intercept, machine), machine)
 
-        def attempt(ridge: Array) -> tuple[Tally, Array]:
-            factor = factorize(source, ridge, options)
-
+        def tally(factor: Factor, _: Options) -> Tally:
             def left_out() -> Tally:
                 own = scorer.held_out_errors(jnp.stack([sample, 1]), 1, source.moments, factor)
                 return errors + jnp.where(pending[:, sample, None], own, 0), pending.at[:, sample].set(False)
 
-            tally = lax.cond(is_first, lambda: _by_leverage(scorer, source.moments, factor), left_out)
-            return tally, options.ridges <= factor.largest_ridge
+            return lax.cond(is_first, lambda: _by_leverage(scorer, source.moments, factor), left_out)
 
-        errors, pending = for_every_ridge(attempt, options.ridges)
+        errors, pending = with_factors(source, options, tally)
         return jnp.zeros((), bool), (errors, pending.at[-1].set(False))
 
     count = len(options.ridges)
@@ -66,7 +63,7 @@ def _by_leverage(scorer: Scorer, moments: Moments, factor: Factor) -> Tally:
     options, d = scorer.options, len(scorer.indices)
     everything, size = jnp.array([0, d], jnp.int32), scorer.block_sizes(d, factor)[0]
     if factor.columns.samples is None:
-        # The normal equations make X F orthonormal to ε κ², and a leverage needs that to nearly every digit.
+        # The normal equations make X F orthonormal to ε κ², and a leverage needs that to a thousand roundings.
         condition = squares(moments.as_multiplied(factor.norms).x[:, None] * factor.columns.mix).sum()
         factor = keep_or_redo(~(condition > 1e3), factor, lambda: _polished(scorer, moments, factor, size))
     assert factor.lengths is not None
@@ -76,32 +73,35 @@ def _by_leverage(scorer: Scorer, moments: Moments, factor: Factor) -> Tally:
     interpolates = (factor.ridge == 0) & (factor.rank >= moments.sample_count - options.settings.fit_intercept)
     given_up = jnp.where(interpolates, relative / one_if_zero(relative.max(1, keepdims=True)), given_up)
 
-    def add(tally: Tally, rest: Array) -> Tally:
-        x, y, weights = scorer.centred(rest, size, moments)
+    def add(tally: Tally, remaining: Array) -> Tally:
+        x, y, weights = scorer.centred(remaining, size, moments)
         design = factor.columns.adjoint_times(x)
         of_intercept = options.settings.fit_intercept * weights / one_if_zero(moments.weight)
-        freedom = jnp.where(interpolates, 0, 1 - of_intercept - squares(design).sum(1)) + given_up @ squares(design).T
+        complement = (
+            jnp.where(interpolates, 0, 1 - of_intercept - squares(design).sum(1)) + given_up @ squares(design).T
+        )
         left = (y - design @ (factor.targets / scorer.unit)) * ~interpolates
-        unreliable = freedom < options.precision.working**0.5
-        errors = scorer.sum_squares(left, design, -given_up, factor, jnp.where(unreliable, 0, 1 / freedom))
-        where = rest[0] + jnp.arange(size)
+        # 1 - h is right to about a thousand roundings, so this leaves a sample's residual five digits.
+        unreliable = complement < options.precision.working**0.5
+        errors = scorer.sum_squares(left, design, -given_up, factor, jnp.where(unreliable, 0, 1 / complement))
+        where = remaining[0] + jnp.arange(size)
         return tally[0] + errors, tally[1].at[:, where].set(unreliable & (weights > 0), mode="drop")
 
     start = scorer.no_errors(moments, factor), jnp.zeros((len(options.ridges), d), bool)
-    return scorer.fold_run(add, start, everything, size)
+    return scorer.reduce_run(add, start, everything, size)
 
 
 def _polished(scorer: Scorer, moments: Moments, factor: Factor, size: int) -> Factor:
     """The factor, corrected by a second pass for how far Fᴴ (G + ridge) F is from the identity."""
     columns = factor.columns.mix
 
-    def add(sums: tuple[Array, Array], rest: Array) -> tuple[Array, Array]:
-        x, y, _ = scorer.centred(rest, size, moments)
+    def add(sums: tuple[Array, Array], remaining: Array) -> tuple[Array, Array]:
+        x, y, _ = scorer.centred(remaining, size, moments)
         design = x @ columns
         return sums[0] + design.T @ design, sums[1] + design.T @ y
 
     identity, of_ridge = jnp.eye(len(columns), dtype=columns.dtype), jnp.sqrt(factor.ridge) * columns
     start = of_ridge.T @ of_ridge - identity, jnp.zeros_like(factor.targets)
-    excess, targets = scorer.fold_run(add, start, jnp.array([0, len(scorer.indices)], jnp.int32), size)
+    excess, targets = scorer.reduce_run(add, start, jnp.array([0, len(scorer.indices)], jnp.int32), size)
     inverse_root = identity - excess / 2 + 3 / 8 * excess @ excess
     return factor._replace(columns=Columns(columns @ inverse_root), targets=inverse_root @ targets * scorer.unit)

@@ -67,8 +67,8 @@ class Scorer(NamedTuple):
             x, y, counts if weights is None else jnp.where(counts, read_weights(weights, self.options.machine), 0)
         )
 
-    def fold_run(self, step: Callable[[T, Array], T], initial: T, run: Array, size: int) -> T:
-        """Fold `step(carry, rest of the run)` over a run, `size` samples at a time."""
+    def reduce_run(self, step: Callable[[T, Array], T], initial: T, run: Array, size: int) -> T:
+        """Reduce `step(carry, rest of the run)` over a run, `size` samples at a time."""
         shift = jnp.array([size, -size], jnp.int32)
         return lax.fori_loop(0, -(-run[1] // size), lambda i, carry: step(carry, run + i * shift), initial)
 
@@ -93,7 +93,7 @@ class Scorer(NamedTuple):
         def output_block(start: Index) -> Array:
             part, targets = take_block((y, factor.targets), start, size, axis=1)
             targets = (targets / take_block(self.unit, start, size)).astype(dtype)
-            if size < len(design) // 4:  # the gains go on the smaller side of the one product
+            if plan.gains_go_on_outputs(len(design), size):
                 fitted = jnp.einsum("ik,rkm->rim", design, gains[:, :, None] * targets)
             else:
                 fitted = (gains[:, None] * design) @ targets
@@ -106,11 +106,11 @@ class Scorer(NamedTuple):
         """(ridges, m) the errors on a run, of the fits to `moments`."""
         size, gains = self.block_sizes(usual_run, factor)[0], factor.gains(self.options.ridges)
 
-        def add(errors: Array, rest: Array) -> Array:
-            x, y, _ = self.centred(rest, size, moments)
+        def add(errors: Array, remaining: Array) -> Array:
+            x, y, _ = self.centred(remaining, size, moments)
             return errors + self.sum_squares(y, factor.columns.adjoint_times(x), gains, factor)
 
-        return self.fold_run(add, self.no_errors(moments, factor), run, size)
+        return self.reduce_run(add, self.no_errors(moments, factor), run, size)
 
     def no_errors(self, moments: Moments, factor: Factor) -> Array:
         """(ridges, m) zero, or NaN where the ridge or the output is invalid."""

@@ -14,11 +14,12 @@ from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.scatter import Gram
 from jaxmlr._solve.factor import Columns, Factor
 from jaxmlr._solve.options import Options
-from jaxmlr._solve.rank import column_noise
+from jaxmlr._solve.rank import USUAL_ROUNDINGS, column_noise
 
 # The smallest solution leans on the largest columns. Where singular values fade with no gap, that is no tie but
 # another model, and a worse one. So these limits on the ratio between the units of tied columns are tried in turn:
-# none, one that still spans everyday data, and equal units, which is the truncated SVD and always fits.
+# none; one that spans the dummies of levels a thousand times as frequent; and equal units, which is the truncated
+# SVD and always fits.
 _UNIT_RATIOS = (float("inf"), 32.0, 1.0)
 
 
@@ -115,9 +116,11 @@ def _break_ties(
     v, inverse_s, rank = v * kept, jnp.where(kept, 1 / s, 0), kept.sum()
     v_tied = jnp.where(tied[:, None], v, 0)
     v_tied = v_tied @ eigh(v_tied.conj().T @ v_tied)[1]  # whose leading columns now span it
-    # The truncated SVD fits each kept singular vector with coefficients 1 / s long, in units of the noise. A choice
-    # may take a few times that, or so little that rounding them costs only ε of y's squares.
-    allowed = jnp.where(kept, jnp.maximum(4 * inverse_s, 16 * options.precision.result**0.5), jnp.inf)
+    # The truncated SVD fits each kept singular vector with coefficients 1 / s long, in units of the noise. A choice may
+    # take four times that, which everyday designs in like units need, or so little that it costs ε of y's squares.
+    precision = options.precision
+    roundings = max(USUAL_ROUNDINGS, precision.root_noise / precision.result)  # in one unit of noise
+    allowed = jnp.where(kept, 4 * jnp.maximum(inverse_s, roundings * precision.result**0.5), jnp.inf)
 
     def choose(attempt: Array) -> _Choice:
         ratio = jnp.array(_UNIT_RATIOS, unit.dtype)[attempt]
@@ -127,14 +130,14 @@ def _break_ties(
         basis = metric / unit[:, None] * orthonormal
         # X takes these to nearly orthonormal vectors, so that QR has little to do and loses no digits.
         start = basis @ (orthonormal.conj().T @ (v * inverse_s / metric))
-        if options.has_ridge:  # but they mix inputs of all sizes, and a ridge on the small would swamp the large
+        if options.has_ridge:  # but they mix inputs of all sizes, so a heavy ridge on some would cost the rest digits
             start = jnp.where(jnp.sqrt(ridge) * jnp.abs(start).max() < 100, start, basis)
         image = jnp.concatenate([jnp.sqrt(ridge) * start, root @ start]) if options.has_ridge else root @ start
         columns, image = _orthonormalise(start, image, rank)
         image = image[-len(root) :]
-        shares = image.conj().T @ u
-        missed = jnp.where(ridge > 0, 0, column_norms(u - image @ shares))
-        fits = (jnp.maximum(column_norms(unit[:, None] * columns @ shares), missed) <= allowed).all()
+        overlaps = image.conj().T @ u
+        missed = jnp.where(ridge > 0, 0, column_norms(u - image @ overlaps))
+        fits = (jnp.maximum(column_norms(unit[:, None] * columns @ overlaps), missed) <= allowed).all()
         must_do = ~tied.any() | is_settled | (attempt == len(_UNIT_RATIOS) - 1)
         return _Choice(basis, columns, image, attempt, fits | must_do)
 

@@ -1,16 +1,11 @@
 """The Factor: the work on x, done once for every output and for a range of ridges."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxmlr._jax.batching import in_any_problem, select
 from jaxmlr._moments.scatter import Norms
-
-T = TypeVar("T")
 
 
 class Columns(NamedTuple):
@@ -36,6 +31,8 @@ class Factor(NamedTuple):
     """The centred Gram matrix G = XᴴWX, factored so that in the directions that are kept
 
         (G + λ)⁻¹ = F · diag(gains(λ)) · Fᴴ
+
+    Usually F is the inverse of the Cholesky factor of G + λ, and the gains are 1.
 
     Attributes:
         columns: F, (n, k). Columns past the rank are zero.
@@ -63,6 +60,10 @@ class Factor(NamedTuple):
     dropped_size: Array
     norms: Norms
 
+    def serves(self, ridges: Array) -> Array:
+        """Whether F can be trusted for these ridges, which are no less than its own."""
+        return ridges <= self.largest_ridge
+
     def gains(self, ridge: Array) -> Array:
         """(..., k) for (...) ridges."""
         if self.lengths is None:
@@ -80,25 +81,3 @@ class Factor(NamedTuple):
     def is_settled_by(self, ridge: Array) -> Array:
         """Whether the ridge, and not the rule for ties, decides the dropped directions."""
         return jnp.sqrt(ridge) > self.dropped_size
-
-
-def for_every_ridge(solve: Callable[[Array], tuple[T, Array]], ridges: Array) -> T:
-    """Results for all `ridges`, from as few factors as will serve: usually one.
-
-    `solve(least)` factors for that ridge, and returns results that lead with an axis for the ridges, and which of
-    them its factor serves. The rest are solved again, so no ridge changes what another one gets.
-    """
-    if len(ridges) == 1:
-        return solve(ridges[0])[0]
-    solve = jax.jit(solve, inline=True)  # traced once for both the shapes and the loop
-
-    def solve_next(state: tuple[T, Array]) -> tuple[T, Array]:
-        results, pending = state
-        least = jnp.where(pending, ridges, ridges.max()).min()
-        new, served = solve(least)
-        served = pending & (served | (ridges == least))
-        merged = jax.tree.map(lambda a, b: select(served, a, b) if len(a) == len(ridges) else a, new, results)
-        return merged, pending & ~served
-
-    start = jax.tree.map(jnp.zeros_like, jax.eval_shape(solve, ridges[0])[0]), jnp.ones(len(ridges), bool)
-    return lax.while_loop(lambda state: in_any_problem(state[1]), solve_next, start)[0]

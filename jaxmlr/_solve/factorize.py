@@ -1,7 +1,6 @@
 """The choice of factorisation: Cholesky's where that can be trusted, and otherwise the careful one."""
 
 import jax.numpy as jnp
-from jax import Array
 
 from jaxmlr._jax.batching import keep_or_redo
 from jaxmlr._jax.linalg import eigh, one_if_zero, zero_if_bad
@@ -14,9 +13,9 @@ from jaxmlr._solve.options import Effort, Options
 from jaxmlr._solve.refine import always_corrects
 
 
-def factorize(source: Source, ridge: Array, options: Options) -> Factor:
-    """Factor the normal equations for `ridge`, and as far as possible for the larger ones in `options`."""
-    is_wide = isinstance(source, WideSource)
+def factorize(source: Source, options: Options) -> Factor:
+    """Factor the normal equations for the least of the ridges, and as far as possible for the others."""
+    ridge, is_wide = options.ridges.min(), isinstance(source, WideSource)
     uses_inverse = options.settings.uses_inverse or always_corrects(source, options)
     spectral = len(options.ridges) > 1 or (is_wide and options.has_ridge and uses_inverse)
 
@@ -28,7 +27,7 @@ def factorize(source: Source, ridge: Array, options: Options) -> Factor:
         return _as_mix_of_samples(_for_larger_ridges(factor, options) if spectral else factor)
 
     def or_careful(fast: Factor) -> Factor:
-        return fast if options.effort is Effort.FAST else keep_or_redo(ridge <= fast.largest_ridge, fast, careful)
+        return fast if options.effort is Effort.FAST else keep_or_redo(fast.serves(ridge), fast, careful)
 
     if options.effort is Effort.CAREFUL:
         factor = careful()
@@ -51,7 +50,7 @@ def _for_larger_ridges(factor: Factor, options: Options) -> Factor:
     unit = one_if_zero(zero_if_bad(jnp.abs(columns).max()))
     values, rotation = eigh((columns / unit).conj().T @ (columns / unit))
     values = jnp.maximum(values, 0)  # they err by ε times the largest, which the span allows for
-    span = options.precision.largest_condition / 4
+    span = options.precision.largest_condition / 4  # the factor itself may have used up part of that
     reach = jnp.where(values[factor.rank - 1] * span >= values[0], jnp.inf, span / values[0] / unit / unit)
     return factor._replace(
         columns=Columns(columns @ rotation),

@@ -19,7 +19,7 @@ def factor_gram(source: Source, ridge: Array, options: Options) -> Factor:
     (gram, xy, _), norms = moments.scatter, moments.scatter.norms()
     sizes, least = moments.as_multiplied(norms), precision.least_eigenvalue(len(gram))
     if options.settings.goal is Goal.STANDARD_ERRORS and precision.refines:
-        least = max(least, precision.working**0.375)  # they get no refinement, and should keep 5/8 of the digits
+        least = max(least, precision.working**0.375)  # they get no refinement, and should keep ten digits of sixteen
     alive = sizes.x > 0
     columns = _inverse_root(gram, ridge, alive, options)
     trusted = _is_above_noise(columns, jnp.maximum(column_noise(moments, norms, ridge, options), least**0.5 * sizes.x))

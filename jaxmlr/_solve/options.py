@@ -69,6 +69,7 @@ class Precision(NamedTuple):
         single, double, working, result = (
             float(jnp.finfo(dtype).eps) for dtype in (np.float32, np.float64, machine.widest, settings.dtype)
         )
+        # Nine digits of a score are more than any choice between ridges rests on.
         wanted = max(result, working**0.5 / 16) if settings.goal is Goal.SCORES else result
         return cls(np.where(settings.x_is_single, single, double).astype(machine.widest), working, result, wanted)
 
@@ -100,7 +101,7 @@ class Precision(NamedTuple):
         """The condition number of a matrix that can be inverted, by normal equations, as accurately as is wanted."""
         if self.refines:
             return (16 * self.working) ** (-2 / 3)  # one refinement squares the error 4 ε κ, to end below QR's ε √κ
-        return self.wanted / (4 * self.working)
+        return self.wanted / (4 * self.working)  # without one, that error must itself be within what is wanted
 
     def least_eigenvalue(self, n: int) -> float:
         """The least, in a Gram matrix with a unit diagonal, at which the normal equations are as accurate as QR."""

@@ -9,7 +9,7 @@ from jaxmlr._solve.options import Options
 
 # Columns that users compute carry a few roundings each. And in a direction 16 roundings long, rounding the
 # coefficients adds under 1% of what that direction explains to the error; at 2 it could add nearly all.
-_USUAL_ROUNDINGS, _FEWEST_ROUNDINGS = 16, 2
+USUAL_ROUNDINGS, _FEWEST_ROUNDINGS = 16, 2
 
 
 def column_noise(moments: Moments, norms: Norms, ridge: Array, options: Options) -> Array:
@@ -19,7 +19,7 @@ def column_noise(moments: Moments, norms: Norms, ridge: Array, options: Options)
     since a ridge makes the answer unique for the values as they are stored.
     """
     precision = options.precision
-    relative = _USUAL_ROUNDINGS * jnp.maximum(precision.stored, precision.result)
+    relative = USUAL_ROUNDINGS * jnp.maximum(precision.stored, precision.result)
     if options.rcond is not None:
         relative = jnp.maximum(options.rcond, _FEWEST_ROUNDINGS * precision.result)
     offset = jnp.sqrt(moments.weight) * jnp.abs(moments.centre)

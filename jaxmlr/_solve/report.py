@@ -132,6 +132,7 @@ def _uncertainty(solved: Solved) -> Uncertainty:
     fit_intercept, eps = options.settings.fit_intercept, options.precision.working
     dof = moments.sample_count - factor.rank - (fit_intercept & (moments.sample_count > 0))
     # Rounding is noise too: that of y itself, and that of the solve, which more samples do not average away.
+    # The first is a lower bound, so that it never overrides real noise; the second is the usual 4 ε of a solve.
     of_y = eps / 8 * jnp.abs(moments.y_origin + moments.y_mean) * jnp.sqrt(moments.weight / moments.sample_count)
     residual_std = jnp.where(dof > 0, jnp.maximum(model.residual_norm / jnp.sqrt(dof), of_y), jnp.nan)
     deviation = jnp.maximum(residual_std, 4 * eps * model.term_size)

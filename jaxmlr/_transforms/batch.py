@@ -1,5 +1,6 @@
 """Run a Method on every problem, and on every output that has its own weights: fast for all, then repair a few."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
@@ -19,28 +20,28 @@ from jaxmlr._jax.dtypes import is_complex
 from jaxmlr._jax.machine import Machine
 from jaxmlr._jax.seal import sealed
 from jaxmlr._moments.origin import at_least_one_sample, choose_origin, samples_of
-from jaxmlr._moments.source import Source, TallSource, is_wide, measure
-from jaxmlr._solve.factor import for_every_ridge
+from jaxmlr._moments.source import Source, is_wide, measure
+from jaxmlr._solve.factor import Factor
 from jaxmlr._solve.options import Effort, Options, Settings
 from jaxmlr._solve.report import Solved, as_terms
+from jaxmlr._solve.ridges import for_every_ridge
 
 T = TypeVar("T")
-Solver = Callable[[Source, Array, Options], Solved]
+Solver = Callable[[Source, Options], Solved]
 
 
 class Method(NamedTuple, Generic[T]):
-    """How to solve one problem for one ridge and the larger ones, and what to keep: arrays that lead with 1|m."""
+    """How to solve one problem from its moments, and what to keep of that: arrays that lead with 1|m."""
 
-    solve: Solver
+    solver: Solver
     keep: Callable[[Solved], T]
 
-    def attempt(self, source: Source, ridge: Array, options: Options) -> tuple[T, Array]:
-        """The results from one factor, and which ridges it serves."""
-        solved = self.solve(source, ridge, options._replace(ridges=jnp.maximum(options.ridges, ridge)))
-        return self.keep(solved), options.ridges <= solved.factor.largest_ridge
+    def once(self, source: Source, options: Options) -> tuple[T, Factor]:
+        solved = self.solver(source, options)
+        return self.keep(solved), solved.factor
 
     def run(self, source: Source, options: Options) -> T:
-        return for_every_ridge(lambda ridge: self.attempt(source, ridge, options), options.ridges)
+        return for_every_ridge(functools.partial(self.once, source), options)
 
 
 @sealed("the solver is differentiated by its implicit rule only")
@@ -85,7 +86,7 @@ class _Batch(NamedTuple, Generic[T]):
 
         (d, n), m = problem.x.shape[1:], problem.y.shape[2]
         factors = m if problem.has_own_weights else 1
-        size = plan.problems_per_block(count, d * (n + m) + 4 * n * min(n, d) * factors, self.machine)
+        size = plan.problems_per_block(count, plan.elements_of_a_solve(d, n, m, factors), self.machine)
         fast = self._times(size)._fast_for_each_output if problem.has_own_weights else self._times(size)._fast
 
         def block(start: Index) -> tuple[T, Array]:
@@ -101,16 +102,16 @@ class _Batch(NamedTuple, Generic[T]):
         self, problem: Problem, x_origin: Array | None = None, y_origin: Array | None = None, sums: Sums | None = None
     ) -> tuple[Source, Options]:
         samples = samples_of(problem, self.settings.fit_intercept, self.machine, x_origin, y_origin)
-        source = measure(samples, self.machine) if sums is None else TallSource(samples, self.machine, sums)
+        source = measure(samples, self.machine, sums)
         return source, Options.of(problem.ridge, problem.rcond, self.settings, self.machine)
 
     def _fast(
         self, problem: Problem, x_origin: Array | None, y_origin: Array | None = None, sums: Sums | None = None
     ) -> tuple[T, Array]:
-        """The results of one problem, and whether they stand."""
+        """The results of one problem, and whether its fast factor served them."""
         source, options = self._measure(problem, x_origin, y_origin, sums)
-        results, served = self.method.attempt(source, options.ridges.min(), options._replace(effort=Effort.FAST))
-        return results, served.all()
+        results, factor = self.method.once(source, options._replace(effort=Effort.FAST))
+        return results, factor.serves(options.ridges).all()
 
     def _fast_for_each_output(self, problem: Problem, origin: Array | None) -> tuple[T, Array]:
         """`_fast` for weights (d, m): the single-row regression, vmapped over blocks of outputs."""
@@ -121,8 +122,8 @@ class _Batch(NamedTuple, Generic[T]):
         size = size or plan.problems_per_block(m, d * n, machine)
 
         def row(problem: Problem, y_origin: Array | None, sums: Sums | None) -> tuple[T, Array]:
-            results, trusted = self._times(size)._fast(problem, origin, y_origin, sums)
-            return jax.tree.map(lambda leaf: leaf[0], results), trusted
+            results, served = self._times(size)._fast(problem, origin, y_origin, sums)
+            return jax.tree.map(lambda leaf: leaf[0], results), served
 
         def block(start: Index) -> tuple[T, Array]:
             part = problem.outputs(start, size)
@@ -133,12 +134,12 @@ class _Batch(NamedTuple, Generic[T]):
 
         return map_blocks(block, m, size)
 
-    def _repair(self, results: T, trusted: Array, problem: Problem) -> T:
-        """Solve again, a few at a time, wherever `trusted` is false: (problems,), or (problems, m) for own weights."""
-        if trusted.size == 0:
+    def _repair(self, results: T, served: Array, problem: Problem) -> T:
+        """Solve again, a few at a time, wherever `served` is false: (problems,), or (problems, m) for own weights."""
+        if served.size == 0:
             return results
         (d, n), m = problem.x.shape[1:], 1 if problem.has_own_weights else problem.y.shape[2]
-        size = plan.repairs_per_block(trusted.size, d * (n + m), self.machine)
+        size = plan.repairs_per_block(served.size, d * (n + m), self.machine)
 
         def again(where: tuple[Array, ...]) -> T:
             source, options = self._times(size)._measure(_member(problem, *where))
@@ -148,12 +149,12 @@ class _Batch(NamedTuple, Generic[T]):
             return jax.tree.map(lambda leaf: leaf[0], mended) if problem.has_own_weights else mended
 
         def mend(step: Array, results: T) -> T:
-            where = jnp.unravel_index(pending[jnp.minimum(step * size + jnp.arange(size), failures - 1)], trusted.shape)
+            where = jnp.unravel_index(pending[jnp.minimum(step * size + jnp.arange(size), failures - 1)], served.shape)
             return jax.tree.map(lambda whole, part: whole.at[where].set(part), results, jax.vmap(again)(where))
 
-        failures = (~trusted).sum()
+        failures = (~served).sum()
         pending = lax.cond(
-            failures > 0, lambda: jnp.flatnonzero(~trusted, size=trusted.size), lambda: jnp.zeros(trusted.size, int)
+            failures > 0, lambda: jnp.flatnonzero(~served, size=served.size), lambda: jnp.zeros(served.size, int)
         )
         return lax.fori_loop(0, -(-failures // size), mend, results)
 

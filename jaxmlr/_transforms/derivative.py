@@ -34,7 +34,6 @@ from jaxmlr._solve.report import Solution, Uncertainty, report
 from jaxmlr._transforms.batch import Method, Solver
 from jaxmlr._transforms.linearisation import (
     Linearisation,
-    Pair,
     in_weight_units,
     report_for_derivative,
     solve_conditions,
@@ -46,20 +45,20 @@ Inputs = dict[str, Array]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def solve(solver: Solver, settings: Settings, problem: Problem) -> Solution:
+def differentiable(solver: Solver, settings: Settings, problem: Problem) -> Solution:
     """The Solution of a Problem by `solver`; differentiable, and safe under any transformation."""
     return batchable_solver(Method(solver, report), settings)(problem)[0]
 
 
-@functools.partial(solve.defjvp, symbolic_zeros=True)
-def _solve_jvp(solver: Solver, settings: Settings, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple:
+@functools.partial(differentiable.defjvp, symbolic_zeros=True)
+def _differentiable_jvp(solver: Solver, settings: Settings, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple:
     ((solution, _), _), ((change, _), _) = _linearised_jvp(solver, settings, primals, tangents)
     return solution, change
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _linearised(solver: Solver, settings: Settings, problem: Problem) -> Linearised:
-    """`solve`, with what its derivative needs. That is differentiable in turn, which gives the higher orders."""
+    """The Solution, with what its derivative needs. That is differentiable in turn, which gives the higher orders."""
     return batchable_solver(Method(solver, report_for_derivative), settings._replace(uses_inverse=True))(problem)
 
 
@@ -68,7 +67,7 @@ def _linearised(solver: Solver, settings: Settings, problem: Problem) -> Lineari
 def _linearised_jvp(solver: Solver, settings: Settings, primals: tuple[Problem], tangents: tuple[Problem]) -> tuple:
     (problem,), (direction,) = primals, tangents
     point = _linearised(solver, settings, problem)
-    (solution, kept), origin = zeros = zero_from_primal(point, symbolic_zeros=True)
+    (solution, linear), origin = zeros = zero_from_primal(point, symbolic_zeros=True)
     moved = {name: tangent for name, tangent in direction._asdict().items() if name != "rcond" and has_moved(tangent)}
     if not moved:
         return point, zeros
@@ -77,7 +76,7 @@ def _linearised_jvp(solver: Solver, settings: Settings, primals: tuple[Problem],
     solution = solution._replace(rows=solution.rows._replace(**rows))
     if uncertainty:
         solution = solution._replace(uncertainty=solution.uncertainty._replace(**uncertainty))
-    return point, ((solution, kept._replace(multiplier=multiplier)), origin)
+    return point, ((solution, linear._replace(multiplier=multiplier)), origin)
 
 
 class _Scaled(NamedTuple):
@@ -120,38 +119,39 @@ class _Scaled(NamedTuple):
             sums -= weighed.sum(0)[:, None] * self.u_mean.conj()
         return add_shards(sums, self.settings.sample_axes)
 
-    def conditions(self, unknowns: Pair, v: Array | int = 0) -> Pair:
-        """The slope and the span above, each (m, n), before they are projected."""
+    def conditions(self, unknowns: Array, v: Array | int = 0) -> Array:
+        """(2, m, n) the slope and the span above, before they are projected, for a and z stacked alike."""
         coef, multiplier = unknowns
         slope = self.correlate(self.u @ coef.T - v) + self.ridge * coef
-        return slope, coef - self.correlate(self.u @ multiplier.T / self.x_unit) / self.x_unit[:, None]
+        span = coef - self.correlate(self.u @ multiplier.T / self.x_unit) / self.x_unit[:, None]
+        return jnp.stack([slope, span])
 
 
 def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Settings) -> tuple[Inputs, Array, Inputs]:
     """The change in one problem's Rows, multiplier and Uncertainty, when the inputs in `moved` change."""
-    ((rows, centre, uncertainty), kept), origin = point
-    inputs, y_unit = {name: getattr(problem, name) for name in moved}, kept.y_unit
+    ((rows, centre, uncertainty), linear), origin = point
+    inputs, y_unit = {name: getattr(problem, name) for name in moved}, linear.y_unit
     coef = zero_if_bad(rows.coef) / y_unit[:, None]  # an invalid output is NaN, and must not spoil the others' gradient
     scaled = functools.partial(_scaled, problem, point, coef, settings)
 
     # Independent samples keep the solution in their span under any ridge, and following that is far more accurate
     # than dividing by a small ridge. But a weight that rises from zero brings in a new sample.
-    follows_span = kept.interpolates
+    follows_span = linear.interpolates
     if "weights" in moved:
         follows_span &= (inputs["weights"] != 0).all(0)
-    by_ridge = kept.ridge_decides & ~follows_span
+    by_ridge = linear.is_settled & ~follows_span
 
-    def invert(data: _Scaled, sides: Pair) -> Pair:
-        def solver(transposed: bool) -> Callable[[object, Pair], Pair]:
+    def invert(data: _Scaled, sides: Array) -> Array:
+        def solver(transposed: bool) -> Callable[[object, Array], Array]:
             return lambda _, sides: solve_conditions(
-                problem, kept, by_ridge[: len(sides[0])], sides, settings=settings, transposed=transposed
+                problem, linear, by_ridge[: sides.shape[1]], sides, settings=settings, transposed=transposed
             )
 
         return lax.custom_linear_solve(data.conditions, sides, solver(False), solver(True))
 
-    def conditions(inputs: Inputs) -> Pair:
+    def conditions(inputs: Inputs) -> Array:
         data = scaled(inputs)
-        return jax.tree.map(jnp.negative, data.conditions((coef, kept.multiplier), data.v))
+        return -data.conditions(jnp.stack([coef, linear.multiplier]), data.v)
 
     def results(inputs: Inputs, coef: Array) -> Inputs:
         data = scaled(inputs)
@@ -169,7 +169,7 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
 
     d_coef, d_multiplier = invert(scaled(inputs), jax.jvp(conditions, (inputs,), (moved,))[1])
     changes = jax.jvp(results, (inputs, coef), (moved, d_coef))[1]
-    error_unit = y_unit * jnp.sqrt(kept.weight_unit.astype(y_unit.dtype))
+    error_unit = y_unit * jnp.sqrt(linear.weight_unit.astype(y_unit.dtype))
     d_rows = {name: y_unit * changes[name] for name in ("level", "intercept") if name in changes}
     d_rows |= {"coef": y_unit[:, None] * d_coef, "error": changes["error"] * error_unit * error_unit}
     d_rows["r2"] = changes["r2"]
@@ -177,27 +177,30 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
 
 
 def _scaled(problem: Problem, point: Linearised, coef: Array, settings: Settings, inputs: Inputs) -> _Scaled:
-    ((rows, centre, _), kept), origin = point
+    ((rows, centre, _), linear), origin = point
     x, y, weights, ridge, _ = problem._replace(**inputs)
     u = minus(x, () if origin is None else tuple(origin[0]), settings.dtype)
-    v = minus(y, () if origin is None else (lax.stop_gradient(zero_if_bad(rows.level)),), settings.dtype) / kept.y_unit
+    v = (
+        minus(y, () if origin is None else (lax.stop_gradient(zero_if_bad(rows.level)),), settings.dtype)
+        / linear.y_unit
+    )
     ridge = (
         jnp.zeros(1, real_dtype(settings.dtype))
         if ridge is None
-        else in_weight_units(ridge, kept.weight_unit, settings)
+        else in_weight_units(ridge, linear.weight_unit, settings)
     )
     w = hidden = None
     if weights is not None:
-        w = zero_if_bad(in_weight_units(weights, kept.weight_unit, settings))
+        w = zero_if_bad(in_weight_units(weights, linear.weight_unit, settings))
         hidden = (w == 0) & ~jnp.isfinite(lax.stop_gradient(squares(v - u @ coef.T)))
         # x is cleaned by value and not by weight, so that outputs with their own weights share one copy of it.
         u, w = zero_if_bad(u), jnp.where(hidden, 0, w)
     u_mean = None if origin is None or centre is None else (centre - origin).sum(1)
-    return _Scaled(u, zero_if_bad(v), w, hidden, u_mean, zero_if_bad(ridge)[:, None], kept.x_unit, settings)
+    return _Scaled(u, zero_if_bad(v), w, hidden, u_mean, zero_if_bad(ridge)[:, None], linear.x_unit, settings)
 
 
 def _log_variances(
-    data: _Scaled, origin: Array | None, uncertainty: Uncertainty, invert: Callable[[_Scaled, Pair], Pair]
+    data: _Scaled, origin: Array | None, uncertainty: Uncertainty, invert: Callable[[_Scaled, Array], Array]
 ) -> Array:
     """(m, n + 1) the logarithms of the diagonal of G⁻¹ and of the intercept's entry, each up to a constant."""
     groups, n = len(data.x_unit), data.u.shape[1]  # outputs that share their weights share these
@@ -209,7 +212,9 @@ def _log_variances(
         sums = add_shards(jnp.einsum("dm,dn->mn", weights, data.u), data.settings.sample_axes)
         mean = origin[0].sum(0) + sums / data.weight()[:, None]
     directions = jnp.concatenate([jnp.eye(n, dtype=mean.dtype)[:, None] * data.x_unit[:, None], mean[None]])
-    variances = jax.vmap(lambda e: (e * invert(data, (e, jnp.zeros_like(e)))[0]).sum(1), out_axes=1)(directions)
+    variances = jax.vmap(lambda e: (e * invert(data, jnp.stack([e, jnp.zeros_like(e)]))[0]).sum(1), out_axes=1)(
+        directions
+    )
     return jnp.log(jnp.where(jnp.isnan(uncertainty.stderr), 1, variances.at[:, n].add(1 / data.weight())))
 
 

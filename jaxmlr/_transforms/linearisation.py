@@ -20,12 +20,10 @@ from jaxmlr._jax.machine import Machine
 from jaxmlr._jax.seal import restore, sealed, stow
 from jaxmlr._moments.origin import samples_of
 from jaxmlr._moments.source import measure
-from jaxmlr._solve.factor import Factor, for_every_ridge
-from jaxmlr._solve.factorize import factorize
+from jaxmlr._solve.factor import Factor
 from jaxmlr._solve.options import Options, Settings
 from jaxmlr._solve.report import Solution, Solved, narrow, report
-
-Pair = tuple[Array, Array]
+from jaxmlr._solve.ridges import with_factors
 
 _CONSTANT = "the linearisation is a constant to the derivative"
 
@@ -38,7 +36,7 @@ class Linearisation(NamedTuple):
         y_unit: (m,).
         weight_unit: (1|m,), stowed.
         x_unit: (1|m,) the scale by which G z is kept in range.
-        ridge_decides: (m,) whether a ridge settles the dropped directions.
+        is_settled: (m,) whether a ridge settles the dropped directions.
         interpolates: (m,) whether the samples are independent, so that no change in them can raise the rank.
         factor: (1|m, ...), stowed. None for several ridges, which may need several factors; those are made again.
     """
@@ -47,7 +45,7 @@ class Linearisation(NamedTuple):
     y_unit: Array
     weight_unit: Array
     x_unit: Array
-    ridge_decides: Array
+    is_settled: Array
     interpolates: Array
     factor: Factor | None
 
@@ -66,7 +64,6 @@ def report_for_derivative(solved: Solved) -> tuple[Solution, Linearisation]:
     has_own_gains = factor.lengths is not None or not options.has_ridge
     interpolates = (factor.rank >= count - options.settings.fit_intercept) & can_lose_ridge & has_own_gains
     multiplier = _multiplier(factor, model.coef / y_unit[:, None], weight_unit, x_unit)
-    shared = jax.tree.map(lambda leaf: leaf[None], factor._replace(targets=None, norms=None))  # type: ignore[arg-type]
     return report(solved), Linearisation(
         zero_if_bad(narrow(multiplier, options.settings)),
         y_unit,
@@ -74,7 +71,7 @@ def report_for_derivative(solved: Solved) -> tuple[Solution, Linearisation]:
         x_unit[None],
         jnp.broadcast_to(factor.is_settled_by(options.ridges), m),
         jnp.broadcast_to(interpolates, m),
-        stow(shared) if len(options.ridges) == 1 else None,
+        stow(_shared(factor)) if len(options.ridges) == 1 else None,
     )
 
 
@@ -93,42 +90,45 @@ def _divide(machine: Machine, values: Numbers, unit: Array, *, settings: Setting
 
 @sealed(_CONSTANT)
 def solve_conditions(
-    machine: Machine, problem: Problem, kept: Linearisation, by_ridge: Array, sides: Pair, *, settings: Settings,
+    machine: Machine, problem: Problem, linear: Linearisation, by_ridge: Array, sides: Array, *, settings: Settings,
     transposed: bool,
-) -> Pair:  # fmt: skip
-    """The change (a, z) in each row that changes its conditions by `sides` (slope, span), or the transpose of that."""
+) -> Array:  # fmt: skip
+    """(2, m, n) the change in a and z that changes the slope and the span by `sides`, or the transpose of that map."""
     machine = machine._replace(sample_axes=settings.sample_axes)
     options = Options.of(problem.ridge, problem.rcond, settings, machine)
-    kept, sides = restore((kept, sides), machine)
+    linear, sides = restore((linear, sides.swapaxes(0, 1)), machine)
 
-    def solve_rows(factors: Factor, ridges: Array) -> Pair:
-        def solve_row(factor: Factor, ridge: Array, units: Pair, by_ridge: Array, sides: Pair) -> Pair:
-            solve = functools.partial(_solve_row, factor, ridge, *units, by_ridge)
-            return jax.linear_transpose(solve, sides)(sides)[0] if transposed else solve(sides)
+    def of_row(factor: Factor, ridge: Array, units: tuple[Array, Array], by_ridge: Array, sides: Array) -> Array:
+        change = functools.partial(_change_of_row, factor, ridge, *units, by_ridge)
+        return jax.linear_transpose(change, sides)(sides)[0] if transposed else change(sides)
 
-        changes = vmap_sharing(
-            solve_row, len(by_ridge), factors, ridges, (kept.weight_unit, kept.x_unit), by_ridge, sides
-        )
-        return jax.tree.map(lambda change: narrow(change, settings), changes)
+    def of_rows(factors: Factor, options: Options) -> Array:
+        # An invalid output's factor must not reach the gradient that it shares with the others.
+        factors = jax.tree.map(lambda a: a if a.dtype == bool else zero_if_bad(a), factors)
+        units = linear.weight_unit, linear.x_unit
+        return narrow(vmap_sharing(of_row, len(by_ridge), factors, options.ridges, units, by_ridge, sides), settings)
 
-    if kept.factor is not None:  # an invalid output's factor must not reach the gradient that it shares with others
-        return solve_rows(jax.tree.map(lambda a: a if a.dtype == bool else zero_if_bad(a), kept.factor), options.ridges)
+    if linear.factor is not None:
+        return of_rows(linear.factor, options).swapaxes(0, 1)
     x_alone = problem._replace(y=jnp.zeros((problem.x.shape[0], 1), settings.dtype))
     source = measure(samples_of(x_alone, settings.fit_intercept, machine), machine)
-
-    def attempt(ridge: Array) -> tuple[Pair, Array]:
-        factor = factorize(source, ridge, options)
-        changes = solve_rows(jax.tree.map(lambda leaf: leaf[None], factor), jnp.maximum(options.ridges, ridge))
-        return changes, options.ridges <= factor.largest_ridge
-
-    return for_every_ridge(attempt, options.ridges)
+    return with_factors(source, options, lambda factor, options: of_rows(_shared(factor), options)).swapaxes(0, 1)
 
 
-def _solve_row(factor: Factor, ridge: Array, weight_unit: Array, x_unit: Array, by_ridge: Array, sides: Pair) -> Pair:
+def _shared(factor: Factor) -> Factor:
+    """What concerns x alone, with a first axis of length 1."""
+    return jax.tree.map(lambda leaf: leaf[None], factor._replace(targets=None, norms=None))  # type: ignore[arg-type]
+
+
+def _change_of_row(
+    factor: Factor, ridge: Array, weight_unit: Array, x_unit: Array, by_ridge: Array, sides: Array
+) -> Array:
     slope, span = sides
     inside = factor.invert(slope * weight_unit, ridge)
     outside = factor.outside(jnp.where(by_ridge, slope * (weight_unit / jnp.where(by_ridge, ridge, 1)), span))
-    return inside + outside, jnp.where(by_ridge, 0, _multiplier(factor, inside - span, weight_unit, x_unit))
+    return jnp.stack(
+        [inside + outside, jnp.where(by_ridge, 0, _multiplier(factor, inside - span, weight_unit, x_unit))]
+    )
 
 
 def _multiplier(factor: Factor, coef: Array, weight_unit: Array, x_unit: Array) -> Array:

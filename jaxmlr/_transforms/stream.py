@@ -70,7 +70,6 @@ def should_stream(data: Data, *options: object) -> bool:
 
 def measure_in_batches(data: Data, settings: Settings) -> Moments:
     """The stowed moments of host arrays."""
-    data.check()
     (d, n), arrays = data.x.shape, jax.tree.map(np.asarray, data[:3])
     size = plan.samples_per_batch(data.x[0].nbytes + data.y[0].nbytes, n)
     batches = (Data(*jax.tree.map(operator.itemgetter(slice(at, at + size)), arrays)) for at in range(0, d, size))

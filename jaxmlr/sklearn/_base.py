@@ -23,13 +23,13 @@ _LARGEST_OFFSET = 2.0**10
 _SINGLE_RANGE = 1e18  # float32 holds the square of this, and of its inverse
 
 
-class Data(NamedTuple):
+class Training(NamedTuple):
     """x (d, n), y (d, m) and float64 weights (d,) or None; whether y came without its m axis; and see `Table`."""
 
     x: np.ndarray
     y: np.ndarray
     weights: np.ndarray | None
-    flat: bool
+    one_output: bool
     mixed_precision: tuple[bool, ...] | None
 
     @property
@@ -81,30 +81,32 @@ class Estimator(BaseEstimator):
             self.__dict__ = before
             raise
 
-    def _accept(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None, reset: bool = True) -> Data:
+    def _accept(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None, reset: bool = True) -> Training:
         """Plain arrays, so that samples pair up by position, as in scikit-learn, whatever their pandas indexes."""
         self._validate_params()
         checks = (_FLOATS, {**_FLOATS, "ensure_2d": False})
         x, outputs = validate_data(self, X, y, reset=reset, validate_separately=checks)
         check_consistent_length(x, outputs)
-        flat, outputs = outputs.ndim == 1, outputs.reshape(len(x), -1)
+        one_output, outputs = outputs.ndim == 1, outputs.reshape(len(x), -1)
         weights = None if sample_weight is None else _check_weights(sample_weight, len(x))
         if weights is not None:
             self._require_finite(X=x[weights == 0], y=outputs[weights == 0])  # the fit never looks at these samples
         single = x.dtype == np.float32 and (outputs.dtype == np.float32 or _survives_float32(outputs, weights))
         outputs = outputs.astype(np.float32 if single else np.float64, copy=False)
-        return Data(x, outputs, weights, flat, single_columns(X, x.shape[1]) if x.dtype == np.float64 else None)
+        return Training(
+            x, outputs, weights, one_output, single_columns(X, x.shape[1]) if x.dtype == np.float64 else None
+        )
 
-    def _keep(self, fit: Fit, data: Data) -> None:
+    def _keep(self, fit: Fit, data: Training) -> None:
         """Publish `fit` as the model, or raise if the data were invalid."""
         fit = jax.tree.map(np.array, fit)
         finite = np.isfinite(fit.coef).all() and np.isfinite(fit.intercept).all()
         if not finite or (fit.status == Status.INVALID_INPUT).any():
             self._refuse(data)
         self._fit = fit
-        one_row = data.flat or (self._flattens_one_column and len(fit.coef) == 1)
+        one_row = data.one_output or (self._flattens_one_column and len(fit.coef) == 1)
         self.coef_ = (fit.coef[0] if one_row else fit.coef).copy()
-        self.intercept_ = (fit.intercept[0] if data.flat else fit.intercept.copy()) if self.fit_intercept else 0.0
+        self.intercept_ = (fit.intercept[0] if data.one_output else fit.intercept.copy()) if self.fit_intercept else 0.0
 
     def _is_as_fitted(self) -> bool:
         """Whether coef_ and intercept_ are still those of the Fit, which predicts with more digits than they hold."""
@@ -114,12 +116,12 @@ class Estimator(BaseEstimator):
             and bool(np.all(self.intercept_ == self._fit.intercept))
         )
 
-    def _refuse(self, data: Data) -> NoReturn:
+    def _refuse(self, data: Training) -> NoReturn:
         """Say why a result is not finite."""
         self._require_finite(X=data.x, y=data.y)
         raise ValueError(f"The fit overflows {data.y.dtype}; rescale X, y or sample_weight.")
 
-    def _require_weight(self, data: Data) -> None:
+    def _require_weight(self, data: Training) -> None:
         if data.is_weightless:
             raise ValueError("sample_weight is zero for every sample, which leaves none to fit.")
 

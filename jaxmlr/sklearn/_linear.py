@@ -13,7 +13,7 @@ from jaxmlr import Fit, Summary
 from jaxmlr._inputs.problem import read_data
 from jaxmlr._summary import summarize_problem
 from jaxmlr._transforms.stream import staged
-from jaxmlr.sklearn._base import Data, Estimator
+from jaxmlr.sklearn._base import Estimator, Training
 
 _DEFAULT_TOL = 1e-6
 
@@ -61,19 +61,19 @@ class _Incremental(Estimator):
                 self._keep(self._summary.fit(fit_intercept=self.fit_intercept, ridge=ridge), data)
         return self
 
-    def _add(self, data: Data, first: bool) -> None:
+    def _add(self, data: Training, first: bool) -> None:
         if first:
             self._usual_length = len(data.x)
         arrays = read_data(data.table, data.y, data.weights)
         batch = summarize_problem(staged(arrays, self._usual_length), arrays)
         self._summary = jax.tree.map(np.array, batch if first else self._summary + batch)
 
-    def _checked_ridge(self, data: Data) -> float | np.ndarray:
+    def _checked_ridge(self, data: Training) -> float | np.ndarray:
         if self.positive:
             raise self._unsupported("positive", "it has no constrained solver")
         return self._ridge(data)
 
-    def _ridge(self, data: Data) -> float | np.ndarray:
+    def _ridge(self, data: Training) -> float | np.ndarray:
         raise NotImplementedError
 
 
@@ -113,12 +113,12 @@ class LinearRegression(_Incremental, linear_model.LinearRegression):
     def singular_(self) -> NoReturn:
         raise AttributeError("jaxmlr fits without the singular values; call numpy.linalg.svdvals on the centred X.")
 
-    def _ridge(self, data: Data) -> float:
+    def _ridge(self, data: Training) -> float:
         if self.tol > _DEFAULT_TOL:
             raise self._unsupported("tol", "it drops only the directions that are lost in rounding")
         return 0.0
 
-    def _keep(self, fit: Fit, data: Data) -> None:
+    def _keep(self, fit: Fit, data: Training) -> None:
         super()._keep(fit, data)
         self.rank_ = int(self._fit.rank[0])
 
@@ -152,13 +152,13 @@ class Ridge(_Incremental, linear_model.Ridge):
         [2. 3. 4.]
     """
 
-    def _ridge(self, data: Data) -> np.ndarray:
+    def _ridge(self, data: Training) -> np.ndarray:
         alpha, m = check_penalties(self.alpha, "alpha"), data.y.shape[1]
         if len(alpha) not in (1, m):
             raise ValueError(f"alpha has {len(alpha)} penalties, but y has {m} targets; give one, or one for each.")
         return alpha.squeeze()
 
-    def _keep(self, fit: Fit, data: Data) -> None:
+    def _keep(self, fit: Fit, data: Training) -> None:
         super()._keep(fit, data)
         self.n_iter_, self.solver_ = np.ones(data.y.shape[1], np.int32), "jaxmlr"
 

@@ -16,7 +16,7 @@ from sklearn.utils.metadata_routing import process_routing
 from sklearn.utils.validation import _check_method_params
 
 from jaxmlr import Fit, fit_ridge_cv
-from jaxmlr.sklearn._base import Data, Estimator
+from jaxmlr.sklearn._base import Estimator, Training
 from jaxmlr.sklearn._linear import Ridge, check_penalties
 
 # The scores that follow from the squared errors, which is all that `fit_ridge_cv` reports; and the powers of y's unit
@@ -129,7 +129,7 @@ class RidgeCV(Estimator, linear_model.RidgeCV):
         if test is None:
             raise ValueError("cv gave no folds; an iterator serves only one fit.")
 
-    def _search_by_errors(self, data: Data, alphas: np.ndarray, folds: _Folds) -> _Choice:
+    def _search_by_errors(self, data: Training, alphas: np.ndarray, folds: _Folds) -> _Choice:
         scoring = self.scoring or (None if self.cv is None else "r2")
         per_output = self.alpha_per_target and data.y.shape[1] > 1
         scaled, y_exponents, weight_exponent = _near_one(data)
@@ -166,7 +166,7 @@ class RidgeCV(Estimator, linear_model.RidgeCV):
         return _Choice(alpha, score, result if agrees and scaled is data else None)
 
     def _search_by_scorer(
-        self, X: ArrayLike, y: ArrayLike, data: Data, alphas: np.ndarray, folds: _Folds, metadata: _Metadata
+        self, X: ArrayLike, y: ArrayLike, data: Training, alphas: np.ndarray, folds: _Folds, metadata: _Metadata
     ) -> _Choice:
         scorer = check_scoring(self, self.scoring)
         scored = (X, y)
@@ -196,7 +196,7 @@ def _widened(values: ArrayLike) -> ArrayLike:
     return values.astype(float) if hasattr(values, "astype") else np.asarray(values, float)
 
 
-def _near_one(data: Data) -> tuple[Data, np.ndarray, int]:
+def _near_one(data: Training) -> tuple[Training, np.ndarray, int]:
     """The data with each output and the weights divided by a power of two, if they need it; and those powers."""
     y = data.y if data.weights is None else np.where(data.weights[:, None] > 0, data.y, 0)
     sizes = np.maximum(y.max(0), -y.min(0))
@@ -208,7 +208,7 @@ def _near_one(data: Data) -> tuple[Data, np.ndarray, int]:
     return data._replace(y=np.ldexp(y, -y_exponents), weights=weights), y_exponents, weight_exponent
 
 
-def _divisor(scoring: str | None, data: Data, test: np.ndarray | slice) -> np.ndarray:
+def _divisor(scoring: str | None, data: Training, test: np.ndarray | slice) -> np.ndarray:
     """What scikit-learn's score divides the weighted squared errors on the samples `test` by: (m,) or (1,)."""
     y = data.y[test]
     if scoring is None:

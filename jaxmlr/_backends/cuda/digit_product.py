@@ -15,8 +15,8 @@ from jax import Array
 
 from jaxmlr._backends.cuda import card
 from jaxmlr._backends.cuda.launch import Launch, launch, locate, problem_and_program, tile_width
+from jaxmlr._backends.plan import DIGIT_STEP
 
-_STEP = 128
 _STAGES = 3
 
 
@@ -27,7 +27,7 @@ def digit_product(left: Sequence[Array], right: Sequence[Array], *, lower: bool)
     """
     (chunks, p, k), q = left[0].shape, right[0].shape[1]
     present = card.current()
-    has_room = present.shared_bytes >= _STAGES * _STEP * (128 + 256)
+    has_room = present.shared_bytes >= _STAGES * DIGIT_STEP * (128 + 256)
     # Where operands pass through registers, Triton prefetches a loop's only dot, byte by byte, and spills.
     dots = 1 if present.capability in (90, 100) else 2
     height, width = tile_width(3 * p, 64, 128), tile_width(3 * q, 32, 256 if has_room else 128)
@@ -39,7 +39,7 @@ def digit_product(left: Sequence[Array], right: Sequence[Array], *, lower: bool)
         warps=8 if height * width > 128 * 128 else 4,
         stages=_STAGES,
         constants=dict(
-            P=p, Q=q, K=k, STEP=_STEP // dots, DOTS=dots, LOWER=lower,
+            P=p, Q=q, K=k, STEP=DIGIT_STEP // dots, DOTS=dots, LOWER=lower,
             HEIGHT=height, WIDTH=width, DOWN=down, ACROSS=across,
         ),
     )  # fmt: skip

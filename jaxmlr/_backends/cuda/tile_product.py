@@ -45,7 +45,7 @@ def tile_product(
     warps = triton.next_power_of_2(triton.cdiv(running_sums, _SUMS_IN_A_WARP))
 
     busy_tiles = down * across if m else down * (down + 1) // 2
-    slabs = triton.cdiv(_WARPS_TO_FILL_A_CARD, max(members, 1) * busy_tiles * warps)
+    slabs = triton.cdiv(_WARPS_TO_FILL_A_CARD, members * busy_tiles * warps)
     slab = step * triton.cdiv(max(triton.cdiv(d, slabs), min(d, _SHORTEST_SLAB)), step)
     slabs = triton.cdiv(d, slab)
 
