@@ -15,6 +15,7 @@ from jaxmlr._jax.machine import Machine
 LONGEST_DIGIT_CHUNK = 1 << 16  # products of bytes then add up to 2^30 at most, and of whole numbers to 2^62
 DIGIT_STEP = 128  # the samples that the matrix units take at a time
 UNROLLED_ELIMINATION = 4  # up to this many inputs, elimination is a handful of fused operations
+OUTPUTS_WORTH_A_COPY = 128  # from here, transposing x costs little beside its product with y
 MAPPED_BYTES = 1 << 27  # a larger file is never read whole, since memory may be capped in ways we cannot see
 BATCHES_IN_FLIGHT = 2  # one on the device while the next is fetched
 
@@ -88,6 +89,24 @@ def sample_blocks(d: int, n: int, m: int, short_sums: bool, machine: Machine) ->
 def outputs_per_pass(m: int, machine: Machine) -> int:
     """Many outputs are taken in blocks, so that the widened y stays in cache, or within a card's memory."""
     return even_size(m, 512 if machine.platform == "cpu" else 8192) if m > 1024 else m
+
+
+def projects_outputs(d: int, n: int, m: int, machine: Machine) -> bool:
+    """Whether there are so many outputs that their n×m cross products had better never be held together."""
+    is_local_cpu = machine.platform == "cpu" and not machine.sample_axes and machine.members == 1
+    fits_in_scratch = d <= 1 << 13 and d * n <= 1 << 23  # the orthonormal columns are a copy of x
+    # With few columns the products are cheap in any precision, and QR is harder to match.
+    return is_local_cpu and fits_in_scratch and min(d, n) >= 96 and m >= max(512, 2 * min(d, n))
+
+
+def projects_folds(folds: int, d: int, n: int, m: int, machine: Machine) -> bool:
+    """The same for training sets of d samples, all of whose factors are then held together."""
+    return projects_outputs(d, n, m, machine) and folds * n * min(d, n) <= 1 << 26
+
+
+def outputs_per_projection(d: int, n: int, m: int, machine: Machine) -> int:
+    """A block of y is used twice, so it should stay in the outer cache, and be wide enough for a fast product."""
+    return even_size(m, max(128, 8 * temporary_elements(machine) // max(d, n)), 16)
 
 
 def gram_tile(n: int) -> int:

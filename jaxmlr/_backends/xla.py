@@ -26,6 +26,11 @@ def xla_sums(samples: Samples, machine: Machine) -> Sums:
     return Sums(of_x.x, y, of_x.xx, yx.T, yy)
 
 
+def adjoint(matrix: Array, outputs: int) -> Array:
+    """matrixᴴ, for a product with this many outputs. On a copy of its own, a large product runs twice as fast."""
+    return lax.optimization_barrier(matrix.conj().T) if outputs >= plan.OUTPUTS_WORTH_A_COPY else matrix.conj().T
+
+
 def _products(samples: Samples, machine: Machine, gram: bool) -> Sums:
     """The Sums; xx only if `gram`, and then from the tiles of one triangle."""
     n = samples.shape[1]

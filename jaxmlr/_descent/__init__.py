@@ -143,5 +143,5 @@ def _output_by_output(
         return Path(put_block(total.solution, solution, first), jnp.maximum(total.steps, steps.max()), history)
 
     solution, steps, history = jax.eval_shape(block, 0)
-    empty = Path(zeros_for(solution, m), jnp.zeros((), steps.dtype), jnp.zeros(max_steps + 1, history.dtype))
+    empty = Path(zeros_for(solution, size, m), jnp.zeros((), steps.dtype), jnp.zeros(max_steps + 1, history.dtype))
     return fold_blocks(add, empty, m, size)

@@ -33,9 +33,9 @@ def put_block(whole: T, part: T, start: Index) -> T:
     return jax.tree.map(lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start, 0), whole, part)
 
 
-def zeros_for(shapes: T, length: int) -> T:
+def zeros_for(shapes: T, size: int, length: int) -> T:
     """Room for `length` entries along the first axis of every array, of which `shapes` describes a block."""
-    return jax.tree.map(lambda s: jnp.zeros((length, *s.shape[1:]), s.dtype), shapes)
+    return jax.tree.map(lambda s: jnp.zeros((length if len(s) == size else len(s), *s.shape[1:]), s.dtype), shapes)
 
 
 def fold_blocks(step: Callable[[T, Index, Array | None], T], initial: T, length: int, size: int) -> T:
@@ -69,9 +69,9 @@ def sum_blocks(term: Callable[[Index, Array | None], T], length: int, size: int)
 
 
 def map_blocks(block: Callable[[Index], T], length: int, size: int) -> T:
-    """Join the results of `block(start)` along their first axis."""
+    """Join the results of `block(start)` along their first axis. One that is shorter than a block is common to all."""
     if size == length:
         return block(0)
     block = jax.jit(block, inline=True)
-    empty = zeros_for(jax.eval_shape(block, 0), length)
+    empty = zeros_for(jax.eval_shape(block, 0), size, length)
     return fold_blocks(lambda joined, start, _: put_block(joined, block(start), start), empty, length, size)

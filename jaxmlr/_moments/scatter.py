@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmlr._backends import plan
+from jaxmlr._backends.xla import adjoint
 from jaxmlr._jax.linalg import column_norms, qr, squares, zero_if_bad
 
 # A sum over a few thousand samples errs by up to about ten roundings, and three such sums cancel in an error.
@@ -51,10 +52,11 @@ class Gram(NamedTuple):
         return Norms(*(jnp.sqrt(jnp.maximum(values, 0)) for values in (self.xx.diagonal().real, self.yy)))
 
     def residuals(self, coef: Array, unit: Array) -> Residuals:
-        coef, xy = coef / unit[:, None], self.xy.T / unit[:, None]
-        slope = xy - coef @ self.xx.T
+        # With the outputs along the last axis, XLA's fusion of the product and the sum runs at full speed.
+        coef, xy = coef.T / unit, self.xy / unit
+        slope = xy - self.xx @ coef
         noise = GRAM_ROUNDINGS * float(jnp.finfo(unit.dtype).eps)
-        return Residuals(slope, self.yy / unit / unit - (coef.conj() * (xy + slope)).real.sum(1), noise)
+        return Residuals(slope.T, self.yy / unit / unit - (coef.conj() * (xy + slope)).real.sum(0), noise)
 
     def with_sample(self, x: Array, y: Array) -> Self:
         return self.plus(type(self)(jnp.outer(x.conj(), x), jnp.outer(x.conj(), y), squares(y)))
@@ -84,9 +86,11 @@ class Root(NamedTuple):
         return Norms(column_norms(self.x), jnp.hypot(column_norms(self.y), self.rest))
 
     def residuals(self, coef: Array, unit: Array) -> Residuals:
-        r = (self.y - self.x @ coef.T) / unit
-        noise = float(jnp.finfo(unit.dtype).eps) ** 2
-        return Residuals(r.T @ self.x.conj(), squares(r).sum(0) + (self.rest / unit) ** 2, noise)
+        r = (self.y - self.x @ coef.T.astype(self.x.dtype)) * (1 / unit).astype(self.y.real.dtype)
+        errors = squares(r).sum(0).astype(unit.dtype) + (self.rest / unit) ** 2
+        return Residuals(
+            (adjoint(self.x, r.shape[1]) @ r).T.astype(coef.dtype), errors, float(jnp.finfo(r.dtype).eps) ** 2
+        )
 
     def with_sample(self, x: Array, y: Array) -> Self:
         return self.plus(type(self)(x[None], y[None], jnp.zeros_like(self.rest)))

@@ -11,6 +11,7 @@ from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples
 from jaxmlr._inputs.problem import Problem
 from jaxmlr._jax.bits import Numbers
+from jaxmlr._jax.blocks import Index
 from jaxmlr._jax.machine import Machine
 from jaxmlr._jax.seal import sealed, stow
 from jaxmlr._moments.measure import gram_moments, triangle_moments
@@ -19,9 +20,11 @@ from jaxmlr._moments.origin import samples_of
 from jaxmlr._moments.source import Source, is_wide, measure
 from jaxmlr._ridge_cv.folds import Folds
 from jaxmlr._ridge_cv.scoring import NO_DERIVATIVE, Scorer, Scores
-from jaxmlr._solve.factor import Factor
+from jaxmlr._solve.factor import Factor, FactoredSource
+from jaxmlr._solve.factorize import factorize
 from jaxmlr._solve.options import Options, Settings
-from jaxmlr._solve.ridges import with_factors
+from jaxmlr._solve.projection import Projector
+from jaxmlr._solve.ridges import for_every_ridge, with_factors
 
 T = TypeVar("T")
 
@@ -43,11 +46,13 @@ def fold_scores(machine: Machine, problem: Problem, ridges: Numbers, folds: Fold
 
     def score_alone(fold: Array) -> Array:
         if wide:
-            training = scorer.gather(folds.train[fold], folds.longest_train)
-            return score(fold, measure(samples_of(training, settings.fit_intercept, machine), machine))
+            return score(fold, measure(_training_samples(scorer, folds, fold), machine))
         return score_moments(fold, _moments_of(scorer, folds.train[fold], folds.longest_train, gram_moments))
 
-    wide = is_wide(folds.longest_train, problem.x.shape[1], settings.fit_intercept, machine)
+    (_, n), (_, m) = problem.x.shape, problem.y.shape
+    wide = is_wide(folds.longest_train, n, settings.fit_intercept, machine)
+    if plan.projects_folds(count, folds.longest_train, n, m, machine):
+        return stow(Scores(_by_projection(scorer, folds), scorer.unit))
     if wide or not folds.is_partition:
         return stow(Scores(lax.map(score_alone, jnp.arange(count)), scorer.unit))
 
@@ -69,6 +74,36 @@ def fold_scores(machine: Machine, problem: Problem, ridges: Numbers, folds: Fold
     own = lax.map(lambda group: test_moments(group[0], group[-1], size * folds.usual_test), groups)
     errors = _leave_each_out(score_group, groups, own, None)
     return stow(Scores(errors.reshape(-1, *errors.shape[2:])[:count], scorer.unit))
+
+
+def _by_projection(scorer: Scorer, folds: Folds) -> Array:
+    """For many outputs. All the folds are factored first, because LAPACK's threads slow down whatever follows it."""
+
+    def score(fold: Array, factor: Factor) -> Array:
+        def targets(_: Index, block: FactoredSource) -> tuple[Array, ...]:
+            return block.moments.y_origin, block.moments.y_mean, block.factor.targets.T, block.factor.norms.y
+
+        projector = Projector(_training_samples(scorer, folds, fold), scorer.options)
+        y_origin, y_mean, by_output, y_norms = projector.map_outputs(factor, targets)
+        moments = projector.moments._replace(y_origin=y_origin, y_mean=y_mean)
+        factor = factor._replace(targets=by_output.T, norms=factor.norms._replace(y=y_norms))
+        return scorer.held_out_errors(folds.test[fold], folds.usual_test, moments, factor)
+
+    def solve(options: Options) -> tuple[Array, Factor]:
+        every = jnp.arange(len(folds.test))
+        factors = lax.map(
+            lambda fold: factorize(Projector(_training_samples(scorer, folds, fold), options).source, options), every
+        )
+        errors = lax.map(lambda pair: score(*pair), (every, factors))
+        return errors.swapaxes(0, 1), factors._replace(largest_ridge=factors.largest_ridge.min())
+
+    options = scorer.options._replace(settings=scorer.options.settings._replace(uses_inverse=True))
+    return for_every_ridge(solve, options).swapaxes(0, 1)
+
+
+def _training_samples(scorer: Scorer, folds: Folds, fold: Array) -> Samples:
+    training = scorer.gather(folds.train[fold], folds.longest_train)
+    return samples_of(training, scorer.options.settings.fit_intercept, scorer.options.machine)
 
 
 class _TrainingSource(Source):

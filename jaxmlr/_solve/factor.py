@@ -5,7 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.scatter import Norms
+from jaxmlr._moments.source import Source
 
 
 class Columns(NamedTuple):
@@ -81,3 +83,10 @@ class Factor(NamedTuple):
     def is_settled_by(self, ridge: Array) -> Array:
         """Whether the ridge, and not the rule for ties, decides the dropped directions."""
         return jnp.sqrt(ridge) > self.dropped_size
+
+
+class FactoredSource(Source):
+    """Samples that are their own Root, and that come with their Factor."""
+
+    def __init__(self, moments: Moments, factor: Factor) -> None:
+        self.moments, self.factor = moments, factor

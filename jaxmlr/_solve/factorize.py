@@ -7,7 +7,7 @@ from jaxmlr._jax.linalg import eigh, one_if_zero, zero_if_bad
 from jaxmlr._moments.scatter import Gram
 from jaxmlr._moments.source import Source, WideSource
 from jaxmlr._solve.careful import factor_carefully
-from jaxmlr._solve.factor import Columns, Factor
+from jaxmlr._solve.factor import Columns, Factor, FactoredSource
 from jaxmlr._solve.fast import factor_gram, factor_kernel
 from jaxmlr._solve.options import Effort, Options
 from jaxmlr._solve.refine import always_corrects
@@ -15,6 +15,8 @@ from jaxmlr._solve.refine import always_corrects
 
 def factorize(source: Source, options: Options) -> Factor:
     """Factor the normal equations for the least of the ridges, and as far as possible for the others."""
+    if isinstance(source, FactoredSource):
+        return source.factor
     ridge, is_wide = options.ridges.min(), isinstance(source, WideSource)
     uses_inverse = options.settings.uses_inverse or always_corrects(source, options)
     spectral = len(options.ridges) > 1 or (is_wide and options.has_ridge and uses_inverse)

@@ -55,6 +55,10 @@ class Settings(NamedTuple):
         x, y = data.x.dtype, data.y.dtype
         return cls(bool(fit_intercept), result_dtype(x, y), data.mixed_precision or is_single(x), is_single(y), goal)
 
+    @property
+    def all_single(self) -> bool:
+        return self.x_is_single is True and self.y_is_single
+
 
 class Precision(NamedTuple):
     """Unit roundoffs: of each column of x as it was stored, of the arithmetic, of the results, and the one to reach."""

@@ -10,7 +10,7 @@ from jaxmlr._jax.linalg import one_if_zero, squares, zero_if_bad
 from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.scatter import GRAM_ROUNDINGS, Norms, Residuals
 from jaxmlr._moments.source import Source, TallSource, WideSource
-from jaxmlr._solve.factor import Factor
+from jaxmlr._solve.factor import Factor, FactoredSource
 from jaxmlr._solve.options import Goal, Options
 
 _MOST_STEPS = 4  # each gains two digits or more, even at the limit of the rank test
@@ -38,19 +38,23 @@ def refine(source: Source, factor: Factor, coef: Array, options: Options) -> Mod
     if always_corrects(source, options):
         return _corrected(source, factor, coef, options)
     model = evaluate(moments, factor.norms, coef)
-    # Found from the Gram matrix, a small error cancels down to that matrix's noise. For single-precision data
-    # this is no more than the rounding of the predictions, so it is worth a second pass only to a standard error.
-    all_single = settings.x_is_single is True and settings.y_is_single
-    if not isinstance(source, TallSource) or (all_single and settings.goal is not Goal.STANDARD_ERRORS):
+    if isinstance(source, FactoredSource):
+        # The rounding of a projection shows in the coefficients of a fit that leaves under 1e-6 of y's squares.
+        stands = model.residual_norm >= 1e-3 * factor.norms.y
+    elif isinstance(source, TallSource) and (settings.goal is Goal.STANDARD_ERRORS or not settings.all_single):
+        # Found from the Gram matrix, a small error cancels down to that matrix's noise. For single-precision data that
+        # is within the rounding of the predictions, but a standard error is printed to four digits.
+        stands = model.residual_norm >= (1e4 * GRAM_ROUNDINGS * eps) ** 0.5 * model.term_size
+    else:
         return model
-    has_four_digits = model.residual_norm >= (1e4 * GRAM_ROUNDINGS * eps) ** 0.5 * model.term_size
-    stands = (has_four_digits | ~moments.valid_outputs(factor.norms)).all()
+    stands = (stands | ~moments.valid_outputs(factor.norms)).all()
     return keep_or_redo(stands, model, lambda: _corrected(source, factor, coef, options))
 
 
 def always_corrects(source: Source, options: Options) -> bool:
-    """Wide data's kernel loses the digits of small columns beside large ones, and its residual costs little."""
-    return options.precision.refines or (isinstance(source, WideSource) and not options.precision.gram_suffices)
+    """A kernel or a projection loses digits that only single precision can spare, and its residual costs little."""
+    holds_samples = isinstance(source, WideSource | FactoredSource)
+    return options.precision.refines or (holds_samples and not options.precision.gram_suffices)
 
 
 def _corrected(source: Source, factor: Factor, coef: Array, options: Options) -> Model:

@@ -23,6 +23,7 @@ from jaxmlr._moments.origin import at_least_one_sample, choose_origin, samples_o
 from jaxmlr._moments.source import Source, is_wide, measure
 from jaxmlr._solve.factor import Factor
 from jaxmlr._solve.options import Effort, Options, Settings
+from jaxmlr._solve.projection import in_blocks_of_outputs
 from jaxmlr._solve.report import Solved, as_terms
 from jaxmlr._solve.ridges import for_every_ridge
 
@@ -82,7 +83,7 @@ class _Batch(NamedTuple, Generic[T]):
         """Solve `count` problems. Each array has a first axis of that length, or of length 1 if they share it."""
         if count == 1 and not problem.has_own_weights:
             problem, origin = jax.tree.map(lambda leaf: leaf[0], (problem, origin))
-            return jax.tree.map(lambda leaf: leaf[None], self.method.run(*self._measure(problem, origin)))
+            return jax.tree.map(lambda leaf: leaf[None], self._alone(problem, origin))
 
         (d, n), m = problem.x.shape[1:], problem.y.shape[2]
         factors = m if problem.has_own_weights else 1
@@ -95,22 +96,25 @@ class _Batch(NamedTuple, Generic[T]):
 
         return self._repair(*map_blocks(block, count, size), problem)
 
+    def _alone(self, problem: Problem, origin: Array | None) -> T:
+        samples, options = self._prepare(problem, origin)
+        if plan.projects_outputs(*samples.shape, self.machine):
+            return in_blocks_of_outputs(lambda *block: self.method.once(*block)[0], samples, options)
+        return self.method.run(measure(samples, self.machine), options)
+
     def _times(self, members: int) -> "_Batch[T]":
         return self._replace(machine=self.machine.times(members))
 
-    def _measure(
-        self, problem: Problem, x_origin: Array | None = None, y_origin: Array | None = None, sums: Sums | None = None
-    ) -> tuple[Source, Options]:
-        samples = samples_of(problem, self.settings.fit_intercept, self.machine, x_origin, y_origin)
-        source = measure(samples, self.machine, sums)
-        return source, Options.of(problem.ridge, problem.rcond, self.settings, self.machine)
+    def _prepare(self, problem: Problem, *origins: Array | None) -> tuple[Samples, Options]:
+        samples = samples_of(problem, self.settings.fit_intercept, self.machine, *origins)
+        return samples, Options.of(problem.ridge, problem.rcond, self.settings, self.machine)
 
     def _fast(
         self, problem: Problem, x_origin: Array | None, y_origin: Array | None = None, sums: Sums | None = None
     ) -> tuple[T, Array]:
         """The results of one problem, and whether its fast factor served them."""
-        source, options = self._measure(problem, x_origin, y_origin, sums)
-        results, factor = self.method.once(source, options._replace(effort=Effort.FAST))
+        samples, options = self._prepare(problem, x_origin, y_origin)
+        results, factor = self.method.once(measure(samples, self.machine, sums), options._replace(effort=Effort.FAST))
         return results, factor.serves(options.ridges).all()
 
     def _fast_for_each_output(self, problem: Problem, origin: Array | None) -> tuple[T, Array]:
@@ -142,10 +146,10 @@ class _Batch(NamedTuple, Generic[T]):
         size = plan.repairs_per_block(served.size, d * (n + m), self.machine)
 
         def again(where: tuple[Array, ...]) -> T:
-            source, options = self._times(size)._measure(_member(problem, *where))
+            samples, options = self._times(size)._prepare(_member(problem, *where))
             # With several ridges, the fast factor may still be the right one for the larger.
             effort = Effort.CAREFUL if len(options.ridges) == 1 else Effort.AS_NEEDED
-            mended = self.method.run(source, options._replace(effort=effort))
+            mended = self.method.run(measure(samples, options.machine), options._replace(effort=effort))
             return jax.tree.map(lambda leaf: leaf[0], mended) if problem.has_own_weights else mended
 
         def mend(step: Array, results: T) -> T:
