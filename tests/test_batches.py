@@ -162,3 +162,17 @@ def test_whole_fit_on_the_gpu_routes(capability):
     for i in range(3):
         assert_fits(member(batch, i), x[i], y[i], fit_intercept=True)
     assert_fits(weighted, x[1], y[1], weights=np.arange(300.0))
+
+
+@pytest.mark.slow
+def test_no_problems_with_weights_for_each_output_or_in_a_summary():
+    x, y = problem(9, 3, 2, lead=(0,))
+    assert jaxmlr.fit(x, y, weights=np.ones_like(y)).coef.shape == jaxmlr.summarize(x, y).fit().coef.shape == (0, 2, 3)
+
+
+@pytest.mark.slow
+def test_a_weight_of_zero_hides_a_value_whose_square_overflows_from_many_outputs(x64):
+    x, y = problem(50, 3, 16, dtype=np.float64)
+    weights = np.ones_like(y)
+    x[0], weights[0] = 1e200, 0
+    assert_fits(jaxmlr.fit(x, y, weights=weights), x[1:], y[1:])

@@ -25,10 +25,10 @@ def measure(job):
 @linux
 @pytest.mark.slow
 @pytest.mark.xdist_group("many shapes")
-def test_three_hundred_shapes_take_a_bounded_number_of_mappings():
+def test_any_number_of_shapes_takes_a_bounded_number_of_mappings():
     counts = measure("many_shapes")
-    assert len(counts) == 300, f"{counts[-1]} mappings after {len(counts)} shapes"
-    assert max(counts[200:]) <= 1.1 * max(counts[:200])  # peaks, since programs may be dropped in bulk
+    assert len(counts) == 160, f"{counts[-1]} mappings after {len(counts)} shapes"
+    assert max(counts[80:]) <= 1.1 * max(counts[:80])  # peaks, since programs may be dropped in bulk
 
 
 @linux

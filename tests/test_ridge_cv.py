@@ -158,3 +158,9 @@ def test_leading_axes_under_jit_and_an_invalid_output():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         jaxmlr.fit_ridge_cv(*problem(10, 3, 2), **{"ridges": RIDGES, **options})
+
+
+@pytest.mark.slow
+def test_an_invalid_candidate_is_reported_beside_constant_outputs():
+    x, y = problem(20, 3, 2)
+    assert (jaxmlr.fit_ridge_cv(x, 0 * y, [1.0, -1.0], per_output=False).status == Status.INVALID_INPUT).all()

@@ -26,9 +26,9 @@ def xla_sums(samples: Samples, machine: Machine) -> Sums:
     return Sums(of_x.x, y, of_x.xx, yx.T, yy)
 
 
-def adjoint(matrix: Array, outputs: int) -> Array:
-    """matrixᴴ, for a product with this many outputs. On a copy of its own, a large product runs twice as fast."""
-    return lax.optimization_barrier(matrix.conj().T) if outputs >= plan.OUTPUTS_WORTH_A_COPY else matrix.conj().T
+def as_laid_out(matrix: Array, outputs: int) -> Array:
+    """A factor or the result of a product with y. If XLA folds a transpose into a large one, it runs at half speed."""
+    return lax.optimization_barrier(matrix) if outputs >= plan.OUTPUTS_WORTH_A_COPY else matrix
 
 
 def _products(samples: Samples, machine: Machine, gram: bool) -> Sums:

@@ -41,7 +41,7 @@ def certify(
     moments, norms, centring, ridges, valid = landscape
     is_wide = isinstance(moments.scatter, Root) and (len(moments.scatter.x) < len(norms.x) or centring is not None)
     source = WideSource(moments, centring) if is_wide else Source(moments)
-    options = Options(ridges, True, None, valid, settings._replace(uses_inverse=True), machine)
+    options = Options(ridges, True, None, valid, settings, machine).with_inverse()
     unit, bias = unit_of_y(norms), None if intercept is None else moments.bias(coef, intercept)
     of_bias = 0 if intercept is None else landscape.excess_bias(coef, intercept, options.precision.result)
 

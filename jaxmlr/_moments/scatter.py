@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmlr._backends import plan
-from jaxmlr._backends.xla import adjoint
+from jaxmlr._backends.xla import as_laid_out
 from jaxmlr._jax.linalg import column_norms, qr, squares, zero_if_bad
 
 # A sum over a few thousand samples errs by up to about ten roundings, and three such sums cancel in an error.
@@ -87,10 +87,9 @@ class Root(NamedTuple):
 
     def residuals(self, coef: Array, unit: Array) -> Residuals:
         r = (self.y - self.x @ coef.T.astype(self.x.dtype)) * (1 / unit).astype(self.y.real.dtype)
+        slope = as_laid_out(as_laid_out(self.x.conj().T, len(coef)) @ r, len(coef))
         errors = squares(r).sum(0).astype(unit.dtype) + (self.rest / unit) ** 2
-        return Residuals(
-            (adjoint(self.x, r.shape[1]) @ r).T.astype(coef.dtype), errors, float(jnp.finfo(r.dtype).eps) ** 2
-        )
+        return Residuals(slope.T.astype(coef.dtype), errors, float(jnp.finfo(r.dtype).eps) ** 2)
 
     def with_sample(self, x: Array, y: Array) -> Self:
         return self.plus(type(self)(x[None], y[None], jnp.zeros_like(self.rest)))

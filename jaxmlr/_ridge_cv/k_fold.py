@@ -90,15 +90,15 @@ def _by_projection(scorer: Scorer, folds: Folds) -> Array:
         return scorer.held_out_errors(folds.test[fold], folds.usual_test, moments, factor)
 
     def solve(options: Options) -> tuple[Array, Factor]:
+        def factor_of(fold: Array) -> Factor:
+            return factorize(Projector(_training_samples(scorer, folds, fold), options).source, options)
+
         every = jnp.arange(len(folds.test))
-        factors = lax.map(
-            lambda fold: factorize(Projector(_training_samples(scorer, folds, fold), options).source, options), every
-        )
+        factors = lax.map(factor_of, every)
         errors = lax.map(lambda pair: score(*pair), (every, factors))
         return errors.swapaxes(0, 1), factors._replace(largest_ridge=factors.largest_ridge.min())
 
-    options = scorer.options._replace(settings=scorer.options.settings._replace(uses_inverse=True))
-    return for_every_ridge(solve, options).swapaxes(0, 1)
+    return for_every_ridge(solve, scorer.options.with_inverse()).swapaxes(0, 1)
 
 
 def _training_samples(scorer: Scorer, folds: Folds, fold: Array) -> Samples:

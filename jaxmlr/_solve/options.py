@@ -140,6 +140,9 @@ class Options(NamedTuple):
             valid &= rcond >= 0
         return cls(ridges, ridge is not None, rcond, valid, settings, machine)
 
+    def with_inverse(self) -> "Options":
+        return self._replace(settings=self.settings._replace(uses_inverse=True))
+
     @property
     def precision(self) -> Precision:
         return Precision.of(self.settings, self.machine)

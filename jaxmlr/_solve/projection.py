@@ -14,7 +14,7 @@ from jax import Array
 from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples
 from jaxmlr._backends.samples import read_weights, root_weigh
-from jaxmlr._backends.xla import adjoint
+from jaxmlr._backends.xla import as_laid_out
 from jaxmlr._jax.batching import keep_or_redo
 from jaxmlr._jax.bits import minus
 from jaxmlr._jax.blocks import Index, map_blocks, take_block
@@ -39,19 +39,15 @@ class Projector:
         self.source, self.moments = measure(of_x, machine), sample_moments(of_x, machine)
         self.samples, self.size = samples, plan.outputs_per_projection(*samples.shape, machine)
         self.weights = None if samples.weights is None else read_weights(samples.weights, machine)
-        is_single = (
-            options.precision.gram_suffices and settings.y_is_single and settings.goal is not Goal.STANDARD_ERRORS
-        )
-        self.wide_dtype = self.moments.x_mean.dtype
-        self.dtype = (
-            settings.dtype if is_single and (self.weights is None or self.weights.dtype == bool) else self.wide_dtype
-        )
+        is_single = options.precision.gram_suffices and settings.y_is_single
+        is_single &= settings.goal is not Goal.STANDARD_ERRORS and (self.weights is None or self.weights.dtype == bool)
+        self.dtype = settings.dtype if is_single else self.moments.x_mean.dtype
 
     def map_outputs(self, factor: Factor, finish: Callable[[Index, FactoredSource], T]) -> T:
         """Join `finish(start, source)` over the blocks of outputs."""
-        x, dtype, wide = zero_if_bad(self.moments.scatter[0]), self.dtype, self.wide_dtype
+        x, dtype, wide = zero_if_bad(self.moments.scatter[0]), self.dtype, self.moments.x_mean.dtype
         orthonormal = factor.columns.adjoint_times(x.conj()).conj()  # X F
-        to_targets, x = adjoint(orthonormal, self.size).astype(dtype), x.astype(dtype)
+        to_targets, x = as_laid_out(orthonormal.conj().T, self.size).astype(dtype), x.astype(dtype)
         ones, zeros = root_weigh(jnp.ones((len(x), 1), dtype), self.weights), jnp.zeros(self.size, wide)
 
         def block(start: Index) -> T:
@@ -62,30 +58,25 @@ class Projector:
                 v -= ones * mean.astype(dtype)
             origin = zeros if origin is None else origin.astype(wide)
             moments = self.moments._replace(y_origin=origin, y_mean=mean, scatter=Root(x, v, zeros.real))
+            targets = as_laid_out(to_targets @ v, self.size).astype(wide)
             norms = factor.norms._replace(y=_wide_norms(v, wide))
-            return finish(
-                start, FactoredSource(moments, factor._replace(targets=(to_targets @ v).astype(wide), norms=norms))
-            )
+            return finish(start, FactoredSource(moments, factor._replace(targets=targets, norms=norms)))
 
         return map_blocks(block, self.samples.shape[2], self.size)
 
 
 def in_blocks_of_outputs(solve: Callable[[Source, Options], T], samples: Samples, options: Options) -> T:
     """`solve`, whose results lead with 1|m, on each block, with the work on x done once."""
-    projector = Projector(samples, options)
+    projector, size = Projector(samples, options), plan.outputs_per_projection(*samples.shape, options.machine)
 
     def project(factor: Factor, options: Options) -> T:
         def finish(start: Index, source: FactoredSource) -> T:
-            ridges, valid = (
-                a if len(a) == 1 else take_block(a, start, projector.size) for a in (options.ridges, options.valid)
-            )
+            ridges, valid = (a if len(a) == 1 else take_block(a, start, size) for a in (options.ridges, options.valid))
             return solve(source, options._replace(ridges=ridges, valid=valid))
 
         return projector.map_outputs(factor, finish)
 
-    return with_factors(
-        projector.source, options._replace(settings=options.settings._replace(uses_inverse=True)), project
-    )
+    return with_factors(projector.source, options.with_inverse(), project)
 
 
 def _wide_norms(values: Array, dtype: np.dtype) -> Array:
