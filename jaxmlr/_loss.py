@@ -114,9 +114,14 @@ def e_mlr(
 
 @program
 def _errors(
-    coef: Numbers, intercept: Numbers | None, problem: Problem, *, precision: PrecisionLike, name: str = "coef",
+    coef: Numbers,
+    intercept: Numbers | None,
+    problem: Problem,
+    *,
+    precision: PrecisionLike,
+    name: str = "coef",
     total: bool = False,
-) -> Array:  # fmt: skip
+) -> Array:
     lead, outputs = problem.x.shape[:-2], problem.y.shape[problem.x.ndim - 1 :]
     why = f"for x of shape {problem.x.shape} and y of shape {problem.y.shape}"
     own_weights, one_output = checked(problem)[0].has_own_weights, not outputs

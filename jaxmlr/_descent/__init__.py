@@ -97,9 +97,14 @@ def fit_descent(
 
 @program
 def _fit_descent(
-    problem: Problem, start: Start, tol: Numbers | None, *, settings: Settings, optimizer: Optimizer | None,
+    problem: Problem,
+    start: Start,
+    tol: Numbers | None,
+    *,
+    settings: Settings,
+    optimizer: Optimizer | None,
     max_steps: int | None,
-) -> DescentFit:  # fmt: skip
+) -> DescentFit:
     require_real("fit_descent", x=problem.x, y=problem.y, init=start[0])
     outputs = problem.y.shape[problem.x.ndim - 1 :]
     problem, one_output = checked(problem)

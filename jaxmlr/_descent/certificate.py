@@ -8,8 +8,6 @@ from jax import Array
 from jaxmlr._descent.landscape import Landscape
 from jaxmlr._jax.batching import select
 from jaxmlr._jax.machine import Machine
-from jaxmlr._moments.scatter import Root
-from jaxmlr._moments.source import Source, WideSource
 from jaxmlr._solve.factor import Factor
 from jaxmlr._solve.options import Options, Settings
 from jaxmlr._solve.refine import evaluate, newton_step, unit_of_y
@@ -30,17 +28,20 @@ class Tolerance(NamedTuple):
 
 
 def certify(
-    landscape: Landscape, coef: Array, intercept: Array | None, is_flat: Array, tolerance: Tolerance,
-    settings: Settings, machine: Machine,
-) -> tuple[Solution, Array]:  # fmt: skip
+    landscape: Landscape,
+    coef: Array,
+    intercept: Array | None,
+    is_flat: Array,
+    tolerance: Tolerance,
+    settings: Settings,
+    machine: Machine,
+) -> tuple[Solution, Array]:
     """The Solution at this point, and (m,) how many times too far from the minimum it is.
 
     A point that passes loses its part in the dropped directions, on which the error does not depend.
     An intercept of None stands for the best one. `is_flat` (m,) marks the rows whose gradient is all rounding.
     """
-    moments, norms, centring, ridges, valid = landscape
-    is_wide = isinstance(moments.scatter, Root) and (len(moments.scatter.x) < len(norms.x) or centring is not None)
-    source = WideSource(moments, centring) if is_wide else Source(moments)
+    moments, norms, _, ridges, valid = landscape
     options = Options(ridges, True, None, valid, settings, machine).with_inverse()
     unit, bias = unit_of_y(norms), None if intercept is None else moments.bias(coef, intercept)
     of_bias = 0 if intercept is None else landscape.excess_bias(coef, intercept, options.precision.result)
@@ -66,7 +67,7 @@ def certify(
         solution = solution._replace(rows=solution.rows._replace(status=status))
         return solution, too_far.astype(settings.dtype)
 
-    return with_factors(source, options, judge)
+    return with_factors(landscape.source, options, judge)
 
 
 def _without_dropped_directions(landscape: Landscape, factor: Factor, coef: Array) -> Array:

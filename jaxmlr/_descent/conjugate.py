@@ -25,9 +25,14 @@ class _State(NamedTuple):
 
 @sealed(NO_DERIVATIVE)
 def conjugate_gradients(
-    machine: Machine, landscape: Landscape, start: tuple[Numbers | None, Numbers | None], tol: Numbers | None, *,
-    max_steps: int, settings: Settings,
-) -> Path:  # fmt: skip
+    machine: Machine,
+    landscape: Landscape,
+    start: tuple[Numbers | None, Numbers | None],
+    tol: Numbers | None,
+    *,
+    max_steps: int,
+    settings: Settings,
+) -> Path:
     landscape, eps = restore(landscape, machine), float(jnp.finfo(settings.dtype).eps)
     tolerance = Tolerance(eps / 4, 4 * eps) if tol is None else Tolerance(*[tol.astype(machine.widest)] * 2)
 

@@ -10,11 +10,10 @@ from jaxmlr._inputs.problem import Problem
 from jaxmlr._jax.linalg import one_if_zero, squares
 from jaxmlr._jax.machine import Machine
 from jaxmlr._jax.seal import sealed, stow
-from jaxmlr._moments.measure import triangle_moments
 from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.origin import samples_of
 from jaxmlr._moments.scatter import Gram, Norms, Root
-from jaxmlr._moments.source import WideSource, is_wide, measure
+from jaxmlr._moments.source import Source, WideSource, is_wide, measure_once, measure_wide
 from jaxmlr._solve.options import Options, Settings
 from jaxmlr._solve.refine import unit_of_y
 
@@ -27,7 +26,7 @@ class Landscape(NamedTuple):
     Attributes:
         moments: they hold the samples themselves when n is large.
         norms: those of the moments.
-        centring: as in `WideSource`.
+        centring: as in `WideSource`; None unless the data is wide.
         ridges: (1|m,).
         valid: (m,) the outputs that no bad value touches.
     """
@@ -37,6 +36,10 @@ class Landscape(NamedTuple):
     centring: Array | None
     ridges: Array
     valid: Array
+
+    @property
+    def source(self) -> Source:
+        return Source(self.moments) if self.centring is None else WideSource(self.moments, self.centring)
 
     @property
     def x_units(self) -> Array:
@@ -78,14 +81,12 @@ class Landscape(NamedTuple):
 @sealed(NO_DERIVATIVE)
 def measure_landscape(machine: Machine, problem: Problem, *, settings: Settings) -> Landscape:
     """Read the data, once. The result is stowed."""
-    samples, options = (
-        samples_of(problem, settings.fit_intercept, machine),
-        Options.of(problem.ridge, None, settings, machine),
-    )
-    if options.precision.gram_suffices or is_wide(*samples.shape[:2], settings.fit_intercept, machine):
-        source = measure(samples, machine)
-        moments, centring = source.moments, source.centring if isinstance(source, WideSource) else None
+    samples = samples_of(problem, settings.fit_intercept, machine)
+    options = Options.of(problem.ridge, None, settings, machine)
+    if is_wide(*samples.shape[:2], settings.fit_intercept, machine):
+        source = measure_wide(samples, machine)
+        moments, centring = source.moments, source.centring
     else:
-        moments, centring = triangle_moments(samples, machine), None
+        moments, centring = measure_once(samples, options.precision.gram_suffices, machine), None
     norms = moments.scatter.norms()
     return stow(Landscape(moments, norms, centring, options.ridges, moments.valid_outputs(norms) & options.valid))

@@ -40,6 +40,10 @@ class Moments(NamedTuple):
         """(n,) the mean of x."""
         return self.x_origin + self.x_mean
 
+    def largest_rank(self, centred: bool) -> Array:
+        """At this rank the samples are independent: each can be fitted exactly, and no change can raise it."""
+        return self.sample_count - centred
+
     def valid_outputs(self, norms: Norms) -> Array:
         """(m,) the outputs that no bad value touches, given the scatter's norms."""
         return jnp.isfinite(self.weight) & jnp.isfinite(norms.x).all() & jnp.isfinite(norms.y)

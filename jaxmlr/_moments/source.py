@@ -51,10 +51,10 @@ class WideSource(Source):
     """Fewer samples than inputs, which are their own Root.
 
     Attributes:
-        centring: (d,) the unit vector that centring has removed from every column, or None.
+        centring: (d,) the unit vector that centring has removed from every column; zero if nothing is centred.
     """
 
-    def __init__(self, moments: Moments, centring: Array | None) -> None:
+    def __init__(self, moments: Moments, centring: Array) -> None:
         self.moments, self.centring = moments, centring
 
 
@@ -65,13 +65,17 @@ def is_wide(d: int, n: int, centred: bool, machine: Machine) -> bool:
 
 def measure(samples: Samples, machine: Machine, sums: Sums | None = None) -> Source:
     """The one pass over the data that every fit needs. It forms the normal equations, unless the data is wide."""
-    (d, n, _), centred = samples.shape, samples.x_origin is not None
-    if not is_wide(d, n, centred, machine):
-        return TallSource(gram_moments(samples, machine, sums), samples, machine)
-    moments, weights = (
-        sample_moments(samples, machine),
-        jnp.ones(d, bool) if samples.weights is None else samples.weights,
-    )
-    return WideSource(
-        moments, jnp.sqrt(weights.astype(machine.widest) / one_if_zero(moments.weight)) if centred else None
-    )
+    if is_wide(*samples.shape[:2], samples.x_origin is not None, machine):
+        return measure_wide(samples, machine)
+    return TallSource(gram_moments(samples, machine, sums), samples, machine)
+
+
+def measure_wide(samples: Samples, machine: Machine) -> WideSource:
+    moments, centred = sample_moments(samples, machine), samples.x_origin is not None
+    weights = jnp.ones(samples.shape[0]) if samples.weights is None else samples.weights.astype(machine.widest)
+    return WideSource(moments, centred * jnp.sqrt(weights / one_if_zero(moments.weight)))
+
+
+def measure_once(samples: Samples, can_square: bool, machine: Machine) -> Moments:
+    """Moments for a solve that cannot come back to the samples: a Gram only if squaring loses no digits."""
+    return (gram_moments if can_square else triangle_moments)(samples, machine)

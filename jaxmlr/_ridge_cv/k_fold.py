@@ -52,11 +52,17 @@ def fold_scores(machine: Machine, problem: Problem, ridges: Numbers, folds: Fold
     (_, n), (_, m) = problem.x.shape, problem.y.shape
     wide = is_wide(folds.longest_train, n, settings.fit_intercept, machine)
     if plan.projects_folds(count, folds.longest_train, n, m, machine):
-        return stow(Scores(_by_projection(scorer, folds), scorer.unit))
-    if wide or not folds.is_partition:
-        return stow(Scores(lax.map(score_alone, jnp.arange(count)), scorer.unit))
+        errors = _by_projection(scorer, folds)
+    elif wide or not folds.is_partition:
+        errors = lax.map(score_alone, jnp.arange(count))
+    else:
+        errors = _by_merging(score_moments, scorer, folds)
+    return stow(Scores(errors, scorer.unit))
 
-    # Each training set is the other folds, so their moments are merged, and the samples are read once or twice.
+
+def _by_merging(score: Callable[[Array, Moments], Array], scorer: Scorer, folds: Folds) -> Array:
+    """Each training set is the other folds, so their moments are merged, and the samples are read once or twice."""
+    count = len(folds.test)
     size = plan.folds_per_group(count)
     groups = jnp.arange(-(-count // size) * size).reshape(-1, size)  # those past the last fold are empty
 
@@ -67,13 +73,13 @@ def fold_scores(machine: Machine, problem: Problem, ridges: Numbers, folds: Fold
 
     def score_group(group: Array, outside: Moments | None) -> Array:
         own = lax.map(lambda fold: test_moments(fold, fold, folds.usual_test), group)
-        return _leave_each_out(score_moments, group, own, outside)
+        return _leave_each_out(score, group, own, outside)
 
     if len(groups) == 1:
-        return stow(Scores(score_group(groups[0], None), scorer.unit))
+        return score_group(groups[0], None)
     own = lax.map(lambda group: test_moments(group[0], group[-1], size * folds.usual_test), groups)
     errors = _leave_each_out(score_group, groups, own, None)
-    return stow(Scores(errors.reshape(-1, *errors.shape[2:])[:count], scorer.unit))
+    return errors.reshape(-1, *errors.shape[2:])[:count]
 
 
 def _by_projection(scorer: Scorer, folds: Folds) -> Array:

@@ -70,7 +70,7 @@ def _by_leverage(scorer: Scorer, moments: Moments, factor: Factor) -> Tally:
     relative = squares(factor.lengths / one_if_zero(factor.lengths.max())) * factor.gains(options.ridges)
     given_up = (options.ridges - factor.ridge)[:, None] * factor.lengths * factor.lengths * factor.gains(options.ridges)
     # If every sample can be fitted exactly, nothing is left, and the ridge cancels from the ratio, even if it is zero.
-    interpolates = (factor.ridge == 0) & (factor.rank >= moments.sample_count - options.settings.fit_intercept)
+    interpolates = (factor.ridge == 0) & (factor.rank >= moments.largest_rank(options.settings.fit_intercept))
     given_up = jnp.where(interpolates, relative / one_if_zero(relative.max(1, keepdims=True)), given_up)
 
     def add(tally: Tally, remaining: Array) -> Tally:

@@ -1,7 +1,6 @@
 """The careful factorisation: drop the directions that are noise, and solve again in a basis of the rest.
 
-Rank is judged with every column measured in units of its own noise, so the caller's units cannot change
-it. Ties and the ridge are in the caller's units, so the kept directions are carried back to those.
+Rank is judged in units of the noise, but ties and the ridge are in the caller's, so the basis is carried back to those.
 """
 
 from typing import NamedTuple
@@ -9,29 +8,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmlr._jax.linalg import column_norms, eigh, one_if_zero, qr, squares, svd
+from jaxmlr._jax.linalg import column_norms, eigh, qr
 from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.scatter import Gram
 from jaxmlr._solve.factor import Columns, Factor
 from jaxmlr._solve.options import Options
-from jaxmlr._solve.rank import USUAL_ROUNDINGS, column_noise
+from jaxmlr._solve.rank import USUAL_ROUNDINGS, Verdict, judge_rank
 
 # The smallest solution leans on the largest columns. Where singular values fade with no gap, that is no tie but
 # another model, and a worse one. So these limits on the ratio between the units of tied columns are tried in turn:
 # none; one that spans the dummies of levels a thousand times as frequent; and equal units, which is the truncated
 # SVD and always fits.
 _UNIT_RATIOS = (float("inf"), 32.0, 1.0)
-
-
-class _Spectrum(NamedTuple):
-    """The SVD U diag(s) Vᴴ of `root / unit`, where `root` has the cross products of X, and which of it is kept."""
-
-    root: Array
-    unit: Array
-    u: Array
-    s: Array
-    v: Array
-    kept: Array
 
 
 class _Choice(NamedTuple):
@@ -54,65 +42,32 @@ class _Choice(NamedTuple):
 
 def factor_carefully(moments: Moments, ridge: Array, options: Options) -> Factor:
     """Factor moments of any rank."""
-    scatter, norms, precision = moments.scatter, moments.scatter.norms(), options.precision
-    relative = precision.gram_noise(len(norms.x)) ** 0.5 if isinstance(scatter, Gram) else precision.root_noise
-    of_arithmetic, of_data = relative * moments.as_multiplied(norms).x, column_noise(moments, norms, ridge, options)
-    # A ridge bounds the coefficients, so only the noise that it does not outweigh is a reason to drop.
-    unopposed = of_data * jnp.sqrt(jnp.maximum(1 - (jnp.sqrt(ridge) / one_if_zero(of_data)) ** 2, 0))
-    alive = of_arithmetic > 0
-    spectrum = _spectrum_of(moments, jnp.where(alive, jnp.maximum(of_arithmetic, unopposed), 1), alive)
-    tied = alive & ~_outside_null_space(spectrum)
-    dropped_size = jnp.where(tied, jnp.maximum(of_arithmetic, of_data), 0).max()
-    is_settled, most = jnp.sqrt(ridge) > dropped_size, moments.sample_count - options.settings.fit_intercept
-    if options.has_ridge and not isinstance(scatter, Gram):
-        # A ridge that settles the weak directions also gives them a share, as QR would. It is better to
-        # leave that out only if they are exact dependencies, which QR has moved by two roundings at most.
-        possible = jnp.arange(len(spectrum.s)) < jnp.minimum(alive.sum(), most)
-        exact = ~possible | spectrum.kept | (spectrum.s < 2 * precision.working / precision.root_noise)
-        spectrum = spectrum._replace(kept=spectrum.kept | (is_settled & ~exact.all() & possible))
-        tied &= spectrum.kept.sum() < alive.sum()
-    identified, rank = alive & ~tied, spectrum.kept.sum(dtype=jnp.int32)
-
-    basis, columns, image, attempt, _ = _break_ties(spectrum, identified, tied, ridge, is_settled, options)
-    targets = columns.conj().T @ scatter.xy if isinstance(scatter, Gram) else image.conj().T @ scatter.y
-    nothing_lost = ~tied.any() | ((rank >= most) & (attempt == 0))
-    largest_ridge = jnp.where(nothing_lost | (is_settled & (not isinstance(scatter, Gram))), jnp.inf, ridge)
+    scatter, norms = moments.scatter, moments.scatter.norms()
+    verdict = judge_rank(moments, norms, ridge, options)
+    choice, rank = _break_ties(verdict, ridge, options), verdict.spectrum.kept.sum(dtype=jnp.int32)
+    is_smallest, is_independent = choice.attempt == 0, rank >= moments.largest_rank(options.settings.fit_intercept)
+    nothing_lost = ~verdict.tied.any() | (is_independent & is_smallest)
+    # A larger ridge keeps no more of a Root, but it lets Cholesky's method keep all of a Gram.
+    serves_larger = nothing_lost | (verdict.is_settled & (not isinstance(scatter, Gram)))
     return Factor(
-        Columns(columns), targets, ridge, largest_ridge, None, Columns(basis), rank, identified, attempt == 0,
-        jnp.where(nothing_lost, 0, dropped_size), norms,
-    )  # fmt: skip
+        columns=Columns(choice.columns),
+        targets=choice.columns.conj().T @ scatter.xy
+        if isinstance(scatter, Gram)
+        else choice.image.conj().T @ scatter.y,
+        ridge=ridge,
+        largest_ridge=jnp.where(serves_larger, jnp.inf, ridge),
+        lengths=None,
+        basis=Columns(choice.basis),
+        rank=rank,
+        identified=verdict.identified,
+        is_smallest=is_smallest,
+        dropped_size=jnp.where(nothing_lost, 0, verdict.dropped_size),
+        norms=norms,
+    )
 
 
-def _spectrum_of(moments: Moments, unit: Array, alive: Array) -> _Spectrum:
-    scatter = moments.scatter
-    if isinstance(scatter, Gram):
-        values, v = eigh(scatter.xx / unit[:, None] / unit)
-        s = jnp.sqrt(jnp.maximum(values, 0))  # what is below zero is below the noise too
-        root, u = s[:, None] * v.conj().T * unit, jnp.eye(len(s), dtype=v.dtype)
-    else:
-        root, (u, s, v) = scatter.x, svd(scatter.x / unit)
-    return _Spectrum(root, unit, u, s, v * alive[:, None], s > 1)
-
-
-def _outside_null_space(spectrum: _Spectrum) -> Array:
-    """Which columns take no part in a dependency, beyond what a unit of noise could make it seem."""
-    _, _, _, s, v, _ = spectrum
-    (n, k), weights = v.shape, squares(v)
-    in_null_space = (weights * ~spectrum.kept).sum(1)
-    if k < n:
-        # A thin V leaves out most of the null space. One minus a column's weight cancels for the heaviest ones,
-        # so for those the part that V misses is formed.
-        heaviest = lax.top_k(weights.sum(1), k)[1]
-        missed = (jnp.arange(n)[:, None] == heaviest) - v @ v[heaviest].conj().T
-        in_null_space += (1 - weights.sum(1)).at[heaviest].set(squares(missed).sum(0))
-    from_noise = jnp.where(spectrum.kept, weights / s**2, 0).sum(1)
-    return in_null_space <= jnp.minimum(from_noise, 0.01 / n)  # all of them together hold 1% of it at most
-
-
-def _break_ties(
-    spectrum: _Spectrum, identified: Array, tied: Array, ridge: Array, is_settled: Array, options: Options
-) -> _Choice:
-    root, unit, u, s, v, kept = spectrum
+def _break_ties(verdict: Verdict, ridge: Array, options: Options) -> _Choice:
+    (root, unit, u, s, v, kept), identified, tied, _, is_settled = verdict
     v, inverse_s, rank = v * kept, jnp.where(kept, 1 / s, 0), kept.sum()
     v_tied = jnp.where(tied[:, None], v, 0)
     v_tied = v_tied @ eigh(v_tied.conj().T @ v_tied)[1]  # whose leading columns now span it

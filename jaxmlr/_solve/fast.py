@@ -40,7 +40,7 @@ def factor_kernel(source: WideSource, ridge: Array, options: Options, spectral: 
     kernel = x @ x.conj().T
     sizes = kernel.diagonal().real
     alive = sizes > 0
-    if source.centring is not None:  # fill the one direction that centring emptied; no column of x sees it
+    if options.settings.fit_intercept:  # fill the one direction that centring emptied; no column of x sees it
         kernel += sizes.max() * jnp.outer(source.centring, source.centring)
         alive = source.centring > 0
 
@@ -62,16 +62,22 @@ def factor_kernel(source: WideSource, ridge: Array, options: Options, spectral: 
 
     in_range = (sizes > jnp.finfo(sizes.dtype).tiny / least) | (x == 0).all(1)
     trusted = (_is_above_noise(root, noise) & in_range.all()) | ~moments.valid_outputs(norms).any()
-    rank = jnp.where(sizes.max() > 0, alive.sum() - (source.centring is not None), 0)
+    rank = jnp.where(sizes.max() > 0, alive.sum() - options.settings.fit_intercept, 0)
     identified = jnp.zeros(x.shape[1], bool)
     factor = _factor(Columns(mix, x), targets, ridge, trusted, Columns(root, x), rank, identified, norms)
     return factor._replace(lengths=lengths)
 
 
 def _factor(
-    columns: Columns, targets: Array, ridge: Array, trusted: Array, basis: Columns, rank: Array, identified: Array,
+    columns: Columns,
+    targets: Array,
+    ridge: Array,
+    trusted: Array,
+    basis: Columns,
+    rank: Array,
+    identified: Array,
     norms: Norms,
-) -> Factor:  # fmt: skip
+) -> Factor:
     """A Factor that has dropped only what is exactly zero."""
     largest, zero = jnp.where(trusted, jnp.inf, -jnp.inf).astype(ridge.dtype), jnp.zeros_like(ridge)
     rank, is_smallest = rank.astype(jnp.int32), jnp.ones((), bool)

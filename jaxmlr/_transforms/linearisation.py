@@ -62,7 +62,9 @@ def report_for_derivative(solved: Solved) -> tuple[Solution, Linearisation]:
     # Taking the factor's ridge out again must leave digits: six of float64's sixteen, or three of seven.
     can_lose_ridge = (1 / factor.gains(jnp.zeros(()))).min() > options.precision.working**0.4
     has_own_gains = factor.lengths is not None or not options.has_ridge
-    interpolates = (factor.rank >= count - options.settings.fit_intercept) & can_lose_ridge & has_own_gains
+    interpolates = (
+        (factor.rank >= moments.largest_rank(options.settings.fit_intercept)) & can_lose_ridge & has_own_gains
+    )
     multiplier = _multiplier(factor, model.coef / y_unit[:, None], weight_unit, x_unit)
     return report(solved), Linearisation(
         zero_if_bad(narrow(multiplier, options.settings)),
@@ -90,9 +92,15 @@ def _divide(machine: Machine, values: Numbers, unit: Array, *, settings: Setting
 
 @sealed(_CONSTANT)
 def solve_conditions(
-    machine: Machine, problem: Problem, linear: Linearisation, by_ridge: Array, sides: Array, *, settings: Settings,
+    machine: Machine,
+    problem: Problem,
+    linear: Linearisation,
+    by_ridge: Array,
+    sides: Array,
+    *,
+    settings: Settings,
     transposed: bool,
-) -> Array:  # fmt: skip
+) -> Array:
     """(2, m, n) the change in a and z that changes the slope and the span by `sides`, or the transpose of that map."""
     machine = machine._replace(sample_axes=settings.sample_axes)
     options = Options.of(problem.ridge, problem.rcond, settings, machine)

@@ -9,11 +9,10 @@ from jaxmlr._jax.batching import over_problems
 from jaxmlr._jax.bits import Numbers
 from jaxmlr._jax.machine import Machine, default_machine
 from jaxmlr._jax.seal import restore, sealed, stow
-from jaxmlr._moments.measure import gram_moments, triangle_moments
 from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.origin import samples_of
 from jaxmlr._moments.scatter import Gram, Root
-from jaxmlr._moments.source import Source
+from jaxmlr._moments.source import Source, measure_once
 from jaxmlr._solve.options import Options, Precision, Settings
 from jaxmlr._solve.report import Solution, report
 from jaxmlr._transforms.batch import Method, Solver
@@ -26,7 +25,7 @@ _NO_DERIVATIVE = (
 
 
 def measure_stowed(problem: Problem, *, settings: Settings, layout: Layout | None = None) -> Moments:
-    """Centred moments that need no second pass: a Gram if that keeps the digits, and otherwise a Root."""
+    """Centred moments; see `measure_once`."""
     problem, _ = checked(problem)
     require_shared_weights("summarize", problem)
     as_gram = Precision.of(settings, default_machine()).gram_suffices
@@ -55,7 +54,7 @@ def solve_stowed(
 @sealed(_NO_DERIVATIVE)
 def _measure(machine: Machine, problem: Problem, *, as_gram: bool, sample_axes: tuple[str, ...]) -> Moments:
     machine = machine._replace(sample_axes=sample_axes)
-    return stow((gram_moments if as_gram else triangle_moments)(samples_of(problem, True, machine), machine))
+    return stow(measure_once(samples_of(problem, True, machine), as_gram, machine))
 
 
 @sealed(_NO_DERIVATIVE)
@@ -65,9 +64,14 @@ def _merge(machine: Machine, a: Moments, b: Moments) -> Moments:
 
 @sealed(_NO_DERIVATIVE)
 def _solve(
-    machine: Machine, moments: Moments, ridge: Numbers | None, rcond: Numbers | None, *, method: Method[Solution],
+    machine: Machine,
+    moments: Moments,
+    ridge: Numbers | None,
+    rcond: Numbers | None,
+    *,
+    method: Method[Solution],
     settings: Settings,
-) -> Solution:  # fmt: skip
+) -> Solution:
     moments = restore(moments, machine)
     source = Source(moments if settings.fit_intercept else moments.uncentred())
     return method.run(source, Options.of(ridge, rcond, settings, machine))
