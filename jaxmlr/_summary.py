@@ -213,7 +213,7 @@ def summarize_problem(problem: Problem, data: Data) -> Summary:
     require_real("summarize", x=data.x, y=data.y)
     x_precision = "float32" if is_single(data.x.dtype) or data.mixed_precision else "float64"
     precision, one_output = deserved_dtype(data.x.dtype, data.y.dtype).name, data.y.ndim < data.x.ndim
-    kind = Kind(x_precision, precision, one_output, data.mixed_precision, data.labels)
+    kind = Kind(x_precision, precision, one_output, data.mixed_precision, data.labels, data.y_labels)
     return _summarize(problem, kind=kind, layout=layout_of(problem))
 
 
@@ -231,6 +231,7 @@ def _add(a: Summary, b: Summary) -> Summary:
             "summarize batches with the same inputs and outputs."
         )
     check_labels("One summary's x", b._kind.labels, a._kind.labels, "the other's")
+    check_labels("One summary's y", b._kind.y_labels, a._kind.y_labels, "the other's")
     return Summary._of(merge_stowed(a._verified(), b._verified()), a._kind.joined(b._kind))
 
 

@@ -80,7 +80,7 @@ def test_a_small_gradient_in_a_narrow_valley_is_not_convergence(dtype, x64):
     assert_close(jaxmlr.fit_descent(1e-10 * x, y, ridge=1e15).coef, (1e-10 * x.T @ y).T / 1e15)
 
 
-@pytest.mark.parametrize(("d", "n", "steps"), [(12, 3, 55), (2, 50, 30), (500, 20, 2000)])
+@pytest.mark.parametrize(("d", "n", "steps"), [(12, 3, 92), (2, 50, 220), (500, 20, 2000)])
 def test_the_default_number_of_steps_follows_the_size(d, n, steps):
     assert jax.eval_shape(jaxmlr.fit_descent, *problem(d, n, 2)).history.shape == (steps + 1,)
 
@@ -149,3 +149,18 @@ def test_differentiating_is_a_clear_error(optimizer):
     x, y = problem(50, 3, 2)
     with pytest.raises(TypeError, match="fit_descent is not differentiable"):
         jax.grad(lambda y: jaxmlr.fit_descent(x, y, optimizer=optimizer).coef.sum())(jnp.asarray(y))
+
+
+@pytest.mark.slow
+def test_a_slow_row_or_problem_does_not_hold_back_the_others():
+    x, y = problem(50, 3, 3, noise=0.01)
+    y[:, 1], y[:, 2] = y[:, 0] + 1e4, 3  # an intercept whose updates are lost in rounding, and a constant output
+    options = {"fit_intercept": True, "optimizer": optax.sgd(3e-3)}
+    rows = jaxmlr.fit_descent(x, y, **options)
+    assert rows.status[0] == rows.status[2] == Status.OK
+
+    narrow = x * np.float32([1, 1, 0.01])
+    alone = jaxmlr.fit_descent(x, y[:, 0], **options)
+    both = jaxmlr.fit_descent(np.stack([x, narrow]), np.stack([y[:, 0]] * 2), **options)
+    assert both.status.tolist() == [Status.OK, Status.NOT_CONVERGED] and both.steps[0] == alone.steps
+    assert_close(both.history[0], alone.history)

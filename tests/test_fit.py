@@ -246,3 +246,18 @@ def test_caller_settings_change_nothing():
 def test_prints_a_summary():
     text = repr(jaxmlr.fit(*problem(61, 5, 3)))
     assert text.startswith("Fit(coef=float32[3, 5], total_error=") and text.endswith("status: 3 OK)")
+
+
+@pytest.mark.slow
+def test_an_exact_tie_between_columns_in_very_different_units():
+    random = np.random.default_rng(0)
+    base, flag = random.integers(0, 10**4, 5000), np.arange(5000) < 50
+    x = np.c_[base, flag, base + flag].astype(np.float32)
+    y = (base / 1e4 + 3 * flag + 0.1 * random.normal(size=5000)).astype(np.float32)[:, None]
+    assert_close(jaxmlr.fit(x, y, fit_intercept=True).coef, lstsq(x, y, fit_intercept=True)[0], 1e-3)
+
+
+def test_a_map_over_a_whole_fit_is_followed():
+    x, y = problem(61, 5, 3, offset=100)
+    doubled = jax.tree.map(lambda leaf: 2 * leaf, jaxmlr.fit(x, y, fit_intercept=True))
+    assert_close(doubled.predict(x), x.astype(float) @ np.asarray(doubled.coef).T + np.asarray(doubled.intercept))

@@ -107,3 +107,11 @@ def test_summaries_of_other_columns_do_not_add(change):
     x, y = labelled()
     with pytest.raises(ValueError, match="column"):
         jaxmlr.summarize(x, y) + jaxmlr.summarize(OTHER_COLUMNS[change](x), y)
+
+
+@pytest.mark.slow
+def test_summaries_remember_the_names_of_their_outputs(tmp_path):
+    x, y = np.arange(12.0).reshape(6, 2), pd.DataFrame({"u": np.arange(6.0), "v": np.ones(6)})
+    jaxmlr.summarize(x, y).save(tmp_path / "summary")
+    with pytest.raises(ValueError, match=r"y has the columns \['v', 'u'\]"):
+        jaxmlr.Summary.load(tmp_path / "summary") + jaxmlr.summarize(x, y[["v", "u"]])

@@ -70,7 +70,7 @@ def fit_descent(
         init: where to start: coefficients (..., m, n), or an earlier Fit. The default is zero.
         optimizer: an Optax optimiser, which gets the plain gradient in the caller's units. The default is
             conjugate gradients on standardised columns, with an exact line search for each row.
-        max_steps: by default the lesser of 1000 + 50 n and 10 + 5 min(n, d)², or 10,000 with an optimiser.
+        max_steps: by default the lesser of 1000 + 50 n and 20 + 2 d n, or 10,000 with an optimiser.
         tol: a row stops when its distance from the minimum is this fraction of its size, in standardised units.
             The default is the limit of the arithmetic; with an optimiser, 1e-4 in float32 and 1e-9 in float64.
 
@@ -113,8 +113,8 @@ def _fit_descent(
     if one_output:
         start = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, len(lead)), start)
     if max_steps is None:
-        # Exact arithmetic would need min(n, d) steps. This allows for rounding, in a history no larger than a few x.
-        max_steps = min(1000 + 50 * n, 10 + 5 * min(n, d) ** 2) if optimizer is None else 10_000
+        # Exact arithmetic would need n steps. Rounding needs more, but the history should not dwarf the data.
+        max_steps = min(1000 + 50 * n, 20 + 2 * d * n) if optimizer is None else 10_000
     if (size := math.prod(lead) * (max_steps + 1) * settings.dtype.itemsize) > plan.device_budget():
         raise ValueError(f"The history of {max_steps} steps would take {size / 1e9:.0f} GB; pass a lower max_steps.")
     method = conjugate_gradients if optimizer is None else functools.partial(follow_optimizer, optimizer=optimizer)

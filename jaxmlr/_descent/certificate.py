@@ -54,16 +54,16 @@ def certify(
 
         # The error must be within 0.1% of the least, or 0.0001% if only rounding vouches for the point.
         model = evaluate(moments, norms, within, bias)
-        allowed = jnp.maximum(
-            jnp.where(is_flat, 1e-3, 0.03) * model.residual_norm, tolerance.of_predictions * model.term_size
-        )
-        size = jnp.linalg.norm(landscape.point_of(within), axis=1)
+        of_terms = tolerance.of_predictions * jnp.hypot(model.term_size, landscape.flat_size)
+        allowed = jnp.maximum(jnp.where(is_flat, 1e-3, 0.03) * model.residual_norm, of_terms)
+        size = landscape.size(landscape.point_of(within))
         too_far = jnp.where(is_flat | (distance == 0), 0, distance / (tolerance.of_point * size))
         too_far = jnp.maximum(too_far, jnp.where(gap == 0, 0, gap * unit / allowed))
 
         model = select(too_far <= 1, model, evaluate(moments, norms, coef, bias))
         solution = report(Solved(moments, factor, model, options))
-        status = jnp.where(valid & ~(too_far <= 1), Status.NOT_CONVERGED, solution.rows.status).astype(jnp.int32)
+        stands = (too_far <= 1) | (solution.rows.status == Status.INVALID_INPUT)
+        status = jnp.where(stands, solution.rows.status, Status.NOT_CONVERGED).astype(jnp.int32)
         solution = solution._replace(rows=solution.rows._replace(status=status))
         return solution, too_far.astype(settings.dtype)
 

@@ -34,7 +34,9 @@ def conjugate_gradients(
     settings: Settings,
 ) -> Path:
     landscape, eps = restore(landscape, machine), float(jnp.finfo(settings.dtype).eps)
-    tolerance = Tolerance(eps / 4, 4 * eps) if tol is None else Tolerance(*[tol.astype(machine.widest)] * 2)
+    # By default, aim at the results' last digit; but a gradient can vouch for only half the digits of the arithmetic.
+    usual = Tolerance(max(eps / 4, float(jnp.finfo(machine.widest).eps) ** 0.5), 4 * eps)
+    tolerance = usual if tol is None else Tolerance(*[tol.astype(machine.widest)] * 2)
 
     def arrive(point: Array, is_stuck: Array) -> Position[_State]:
         gradient = landscape.gradient(point)
@@ -61,7 +63,7 @@ def conjugate_gradients(
     coef = jnp.zeros((len(landscape.valid), len(landscape.norms.x))) if start[0] is None else start[0]
     first = arrive(landscape.point_of(zero_if_bad(coef.astype(machine.widest))), ~landscape.valid)
     # The distance is the steepness times up to the squared condition number. By default, allow for 100 at once.
-    return walk(step, judge, first, tolerance.of_point / (1e4 if tol is None else 1), max_steps)
+    return walk(step, judge, first, eps / 4e4 if tol is None else tolerance.of_point, max_steps)
 
 
 def _dot(a: Array, b: Array) -> Array:

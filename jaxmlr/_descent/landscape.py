@@ -52,6 +52,15 @@ class Landscape(NamedTuple):
     def coef_of(self, point: Array) -> Array:
         return point / self.x_units * unit_of_y(self.norms)[:, None]
 
+    @property
+    def flat_size(self) -> Array:
+        """(m,) the length of each constant output, which has no variation by which to measure a point."""
+        moments = self.moments
+        return jnp.where(self.norms.y == 0, jnp.sqrt(moments.weight) * jnp.abs(moments.y_origin + moments.y_mean), 0)
+
+    def size(self, point: Array) -> Array:
+        return jnp.hypot(jnp.linalg.norm(point, axis=1), self.flat_size)
+
     def gradient(self, point: Array) -> Array:
         """That of the penalised E_MLR, with each intercept at its best."""
         return jax.grad(lambda point: self._errors(self.moments.scatter, point).sum())(point)
@@ -62,7 +71,7 @@ class Landscape(NamedTuple):
 
     def steepness(self, point: Array, gradient: Array, bias: Array | float = 0.0) -> Array:
         """(m,) the length of the gradient over that of the point; zero once it is lost in its own rounding."""
-        size, of_x = jnp.linalg.norm(point, axis=1), jnp.linalg.norm(self.norms.x / self.x_units, axis=1)
+        size, of_x = self.size(point), jnp.linalg.norm(self.norms.x / self.x_units, axis=1)
         # Each entry is a sum of n + 1 rounded terms: those of G times the point, and that of XᵀY.
         noise = 4 * jnp.finfo(point.dtype).eps * (point.shape[1] ** 0.5 * size + of_x)
         slope = jnp.hypot(jnp.linalg.norm(gradient, axis=1) / 2, bias)

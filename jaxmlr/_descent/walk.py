@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmlr._jax.batching import in_any_problem
+from jaxmlr._jax.batching import in_any_problem, select
 from jaxmlr._solve.report import Solution
 
 T = TypeVar("T")
@@ -38,14 +38,27 @@ class Path(NamedTuple):
 
 
 class _Progress(NamedTuple):
+    """A descent under way. Nothing in it depends on the other problems of a `vmap`.
+
+    Attributes:
+        flat_enough: (m,) the steepness at which each row rests.
+        is_judged: (m,) the rows that were certified, or given up, where they now rest.
+        pause: the step at which to certify, so that a resting row never waits long for a slow one.
+    """
+
     position: Position
     flat_enough: Array
-    step_count: Array  # which all the problems under a vmap share
+    is_judged: Array
+    pause: Array
     path: Path
 
     @property
     def moving(self) -> Array:
         return ~self.position.is_stuck & ~(self.position.steepness <= self.flat_enough)
+
+    @property
+    def goes_on(self) -> Array:
+        return self.moving.any() & (self.path.steps < self.pause)
 
 
 def walk(
@@ -58,25 +71,27 @@ def walk(
     """Repeat `step(position, rows that move)`, at first until each row's steepness is `flat_enough`."""
     certify = jax.jit(certify, inline=True)  # traced once for both the shapes and the loop
 
-    def unfinished(progress: _Progress) -> Array:
-        return (progress.step_count < max_steps) & in_any_problem(progress.moving)
-
     def advance(progress: _Progress) -> _Progress:
-        position, (solution, steps, history) = step(progress.position, progress.moving), progress.path
-        path = Path(solution, steps + progress.moving.any(), history.at[progress.step_count + 1].set(position.error))
-        return _Progress(position, progress.flat_enough, progress.step_count + 1, path)
+        position = select(progress.goes_on, step(progress.position, progress.moving), progress.position)
+        steps = progress.path.steps + progress.goes_on
+        # Waiting a quarter of the steps so far keeps the certificates to a few dozen at most.
+        is_waiting = (~progress.moving & ~progress.is_judged).any()
+        pause = jnp.where(is_waiting, jnp.minimum(progress.pause, steps + steps // 4), progress.pause)
+        path = progress.path._replace(steps=steps, history=progress.path.history.at[steps].set(position.error))
+        return progress._replace(position=position, pause=pause, path=path)
 
     def leg(carry: tuple[_Progress, Array]) -> tuple[_Progress, Array]:
-        progress = lax.while_loop(unfinished, advance, carry[0])
+        progress = lax.while_loop(lambda progress: in_any_problem(progress.goes_on), advance, carry[0])
         solution, too_far = certify(progress.position)
         # Aim at twice the improvement that is missing, but trust no estimate for more than four digits.
-        stricter = progress.position.steepness / (2 * jnp.fmin(too_far, 1e4))
-        flat_enough = jnp.where(too_far <= 1, jnp.inf, stricter).astype(stricter.dtype)
+        stricter = jnp.where(too_far <= 1, jnp.inf, progress.position.steepness / (2 * jnp.fmin(too_far, 1e4)))
+        flat_enough = jnp.where(progress.moving, progress.flat_enough, stricter.astype(start.steepness.dtype))
         progress = progress._replace(flat_enough=flat_enough, path=progress.path._replace(solution=solution))
-        return progress, unfinished(progress)
+        progress = progress._replace(is_judged=~progress.moving, pause=jnp.int32(max_steps))
+        return progress, in_any_problem(progress.goes_on)
 
-    zero, nothing = jnp.zeros((), jnp.int32), jax.tree.map(jnp.zeros_like, jax.eval_shape(certify, start)[0])
-    path = Path(nothing, zero, jnp.full(max_steps + 1, start.error))
-    begin = _Progress(start, jnp.full_like(start.steepness, flat_enough), zero, path)
-    (position, _, last, path), _ = lax.while_loop(lambda carry: carry[1], leg, (begin, jnp.ones((), bool)))
-    return path._replace(history=jnp.where(jnp.arange(max_steps + 1) > last, position.error, path.history))
+    nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(certify, start)[0])
+    path = Path(nothing, jnp.int32(0), jnp.full(max_steps + 1, start.error))
+    begin = _Progress(start, jnp.full_like(start.steepness, flat_enough), start.is_stuck, jnp.int32(max_steps), path)
+    (position, *_, path), _ = lax.while_loop(lambda carry: carry[1], leg, (begin, jnp.ones((), bool)))
+    return path._replace(history=jnp.where(jnp.arange(max_steps + 1) > path.steps, position.error, path.history))

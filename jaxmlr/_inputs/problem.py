@@ -52,13 +52,14 @@ class Problem(NamedTuple):
 
 
 class Data(NamedTuple):
-    """x, y and weights as arrays that are still where the caller keeps them, and the `Table` fields of x."""
+    """x, y and weights as arrays that are still where the caller keeps them, and what their frames knew."""
 
     x: AnyArray
     y: AnyArray
     weights: AnyArray | None
     labels: Labels = None
     mixed_precision: tuple[bool, ...] | None = None
+    y_labels: Labels = None
 
     def problem(self, ridge: object = None, rcond: object = None) -> Problem:
         """The arguments for a compiled program."""
@@ -75,11 +76,11 @@ def read_data(x: object, y: object, weights: object) -> Data:
     check_indexes(x=x, y=y, weights=weights)
     inputs, outputs = read_table("x", x), read_table("y", y)
     if weights is None:
-        return Data(inputs.values, outputs.values, None, *inputs[1:])
+        return Data(inputs.values, outputs.values, None, inputs.labels, inputs.mixed_precision, outputs.labels)
     weighing = read_table("weights", weights)
     if len(weighing.labels or ()) > 1:
         check_labels("weights", weighing.labels, outputs.labels, "y")
-    return Data(inputs.values, outputs.values, weighing.values, *inputs[1:])
+    return Data(inputs.values, outputs.values, weighing.values, inputs.labels, inputs.mixed_precision, outputs.labels)
 
 
 def accept_ridge(ridge: object) -> Numbers | None:

@@ -39,14 +39,18 @@ def predict(
     if is_as_traced:  # the level has its own derivative, in which no offset cancels
         level = known_level
     else:
-        unedited = (a == known_coef).all(-1) & (level == known_intercept)
+        # A map over the whole Fit changes the known fields too, so the known level must also agree with them.
+        terms = a * centre.sum(-2)
+        rounding = (n + 4) * jnp.finfo(anchor[1].dtype).eps * (jnp.abs(terms).sum(-1) + jnp.abs(level))
+        agrees = jnp.abs(level + terms.sum(-1) - known_level) <= rounding
+        unedited = (a == known_coef).all(-1) & (level == known_intercept) & agrees
         centre = lax.stop_gradient(jnp.where(unedited.any(-1)[..., None, None, None], centre, 0))
         level = level + (a * centre.sum(-2)).sum(-1)
         level = jnp.where(unedited, _with_value(lax.stop_gradient(known_level), level), level)
 
     if centre.shape[-3] == 1:
-        terms = tuple(centre[..., term, :] for term in range(centre.shape[-2]))
-        return drop_outputs(minus(x, terms, dtype) @ a.mT + level[..., None, :], -1, one_output)
+        shift = tuple(centre[..., term, :] for term in range(centre.shape[-2]))
+        return drop_outputs(minus(x, shift, dtype) @ a.mT + level[..., None, :], -1, one_output)
     # Outputs that were fitted on their own samples have no common centre to take from x. So the value comes
     # from wider arithmetic, and only the derivative from the results' own.
     exact = _widely(*lax.stop_gradient((a, centre, level, x)), dtype=dtype)

@@ -42,6 +42,7 @@ class Kind(NamedTuple):
         one_output: whether y came without an axis for the outputs.
         mixed_precision: which columns of x were in single precision, if only some were.
         labels: the names of the columns of x, if it had any.
+        y_labels: the same for y.
     """
 
     x_precision: str
@@ -49,6 +50,7 @@ class Kind(NamedTuple):
     one_output: bool
     mixed_precision: tuple[bool, ...] | None = None
     labels: Labels = None
+    y_labels: Labels = None
 
     @property
     def x_is_single(self) -> bool | tuple[bool, ...]:
@@ -59,7 +61,8 @@ class Kind(NamedTuple):
         single = np.logical_or(self.x_is_single, other.x_is_single)
         mixed = tuple(np.ravel(single).tolist()) if single.any() and not single.all() else None
         x_precision, precision = min(self.x_precision, other.x_precision), min(self.precision, other.precision)
-        return Kind(x_precision, precision, self.one_output, mixed, self.labels or other.labels)
+        labels = self.labels or other.labels, self.y_labels or other.y_labels
+        return Kind(x_precision, precision, self.one_output, mixed, *labels)
 
 
 def encode(moments: Moments, kind: Kind) -> dict[str, Any]:
@@ -73,7 +76,7 @@ def encode(moments: Moments, kind: Kind) -> dict[str, Any]:
     if form == "root":
         with np.errstate(over="ignore"):
             entries["root_rest"] = entries["root_rest_norm"] ** 2
-    optional = {"x_is_single": kind.mixed_precision, "x_labels": kind.labels}
+    optional = {"x_is_single": kind.mixed_precision, "x_labels": kind.labels, "y_labels": kind.y_labels}
     entries |= {name: value for name, value in optional.items() if value is not None}
     scalars = {"x_precision": kind.x_precision, "precision": kind.precision, "one_output": np.bool_(kind.one_output)}
     return {"format": FORMAT, "version": VERSION, "form": form, **scalars, **entries}
@@ -94,11 +97,11 @@ def decode(entries: Mapping[str, Any]) -> tuple[Moments, Kind]:
             raise ValueError(f"{name} is negative")
         return np.array(array, np.float64, order="C")
 
-    def for_each_input(name: str, kind: type) -> Any:
-        return tuple(np.asarray(entries[name], kind).reshape(n).tolist()) if name in entries else None
+    def optional(name: str, kind: type, length: int) -> Any:
+        return tuple(np.asarray(entries[name], kind).reshape(length).tolist()) if name in entries else None
 
     scalars = str(entries["x_precision"]), str(entries["precision"]), bool(entries["one_output"].item())
-    kind = Kind(*scalars, for_each_input("x_is_single", bool), for_each_input("x_labels", str))
+    kind = Kind(*scalars, optional("x_is_single", bool, n), optional("x_labels", str, n), optional("y_labels", str, m))
     if not {kind.x_precision, kind.precision} <= {"float32", "float64"} or 0 in (n, m) or (kind.one_output and m > 1):
         raise ValueError(f"{scalars} is impossible for {n} inputs and {m} outputs")
 

@@ -71,11 +71,14 @@ def _break_ties(verdict: Verdict, ridge: Array, options: Options) -> _Choice:
     v, inverse_s, rank = v * kept, jnp.where(kept, 1 / s, 0), kept.sum()
     v_tied = jnp.where(tied[:, None], v, 0)
     v_tied = v_tied @ eigh(v_tied.conj().T @ v_tied)[1]  # whose leading columns now span it
-    # The truncated SVD fits each kept singular vector with coefficients 1 / s long, in units of the noise. A choice may
-    # take four times that, which everyday designs in like units need, or so little that it costs ε of y's squares.
+    # The truncated SVD fits each kept singular vector with coefficients 1 / s long, in units of the noise. A choice
+    # may be four times as long, or as far off, which everyday designs in like units need. Any longer one must cost
+    # only ε of y's squares by being off, and a hundred times that by its rounding.
     precision = options.precision
-    roundings = max(USUAL_ROUNDINGS, precision.root_noise / precision.result)  # in one unit of noise
-    allowed = jnp.where(kept, 4 * jnp.maximum(inverse_s, roundings * precision.result**0.5), jnp.inf)
+    costs_eps = max(USUAL_ROUNDINGS, precision.root_noise / precision.result) * 4 * precision.result**0.5
+    farthest, longest = (
+        jnp.where(kept, jnp.maximum(4 * inverse_s, most), jnp.inf) for most in (costs_eps, 10 * costs_eps)
+    )
 
     def choose(attempt: Array) -> _Choice:
         ratio = jnp.array(_UNIT_RATIOS, unit.dtype)[attempt]
@@ -92,7 +95,7 @@ def _break_ties(verdict: Verdict, ridge: Array, options: Options) -> _Choice:
         image = image[-len(root) :]
         overlaps = image.conj().T @ u
         missed = jnp.where(ridge > 0, 0, column_norms(u - image @ overlaps))
-        fits = (jnp.maximum(column_norms(unit[:, None] * columns @ overlaps), missed) <= allowed).all()
+        fits = ((missed <= farthest) & (column_norms(unit[:, None] * columns @ overlaps) <= longest)).all()
         must_do = ~tied.any() | is_settled | (attempt == len(_UNIT_RATIOS) - 1)
         return _Choice(basis, columns, image, attempt, fits | must_do)
 

@@ -90,7 +90,9 @@ def test_law_9_nothing_to_explain_has_no_r2(way, seed, level):
     problem = tame(way, seed, "weights")
     problem.y[:, 0] = level
     model = way.solve(problem)
-    assert np.isnan(model.r2).tolist() == [True, False, False] and not model.coef[0].any()
+    assert (
+        np.isnan(model.r2).tolist() == [True, False, False] and (np.abs(model.coef[0]) <= way.eps**2 * abs(level)).all()
+    )
     np.testing.assert_allclose(model.intercept[0], level, rtol=way.eps)
 
     empty = way.solve(problem._replace(weights=0 * problem.weights))

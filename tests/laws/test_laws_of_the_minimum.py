@@ -51,7 +51,9 @@ def test_law_3_ok_means_accurate(way, recipe):
         limit = 1.001 * judge.objective(exact) + judge.rounding(exact)
         assert_at_most(judge.objective(model.coef)[ok], limit[ok], "the residual")
     else:
-        limit = 4 * np.maximum(judge.qr_distance(exact), way.eps * judge.distance(0, exact))
+        # A float64 Summary takes each sample through up to four QRs, whose errors add as squares.
+        summarised = way.name in ("merged", "streamed") and way.precision == "float64"
+        limit = 4 * np.maximum((1 + summarised) * judge.qr_distance(exact), way.eps * judge.distance(0, exact))
         assert_at_most(judge.distance(model.coef, exact)[ok], limit[ok], "the coefficients' error")
 
 
