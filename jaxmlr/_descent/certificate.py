@@ -61,7 +61,8 @@ def certify(
         too_far = jnp.maximum(too_far, jnp.where(gap == 0, 0, gap * unit / allowed))
 
         model = select(too_far <= 1, model, evaluate(moments, norms, coef, bias))
-        solution = report(Solved(moments, factor, model, options))
+        in_range = jnp.isfinite(unit[:, None] * step).all(1)  # or the minimum lies beyond what any step can reach
+        solution = report(Solved(moments, factor, model, options._replace(valid=valid & in_range)))
         stands = (too_far <= 1) | (solution.rows.status == Status.INVALID_INPUT)
         status = jnp.where(stands, solution.rows.status, Status.NOT_CONVERGED).astype(jnp.int32)
         solution = solution._replace(rows=solution.rows._replace(status=status))

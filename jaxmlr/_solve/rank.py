@@ -63,7 +63,8 @@ def judge_rank(moments: Moments, norms: Norms, ridge: Array, options: Options) -
     relative = precision.gram_noise(len(norms.x)) ** 0.5 if is_gram else precision.root_noise
     of_arithmetic, of_data = relative * moments.as_multiplied(norms).x, column_noise(moments, norms, ridge, options)
     # A ridge bounds the coefficients, so only the noise that it does not outweigh is a reason to drop.
-    beyond_ridge = of_data * jnp.sqrt(jnp.maximum(1 - (jnp.sqrt(ridge) / one_if_zero(of_data)) ** 2, 0))
+    # A ten-thousandth always stays, since the SVD loses as many digits as the columns then differ in length.
+    beyond_ridge = of_data * jnp.sqrt(jnp.maximum(1 - (jnp.sqrt(ridge) / one_if_zero(of_data)) ** 2, 1e-8))
     alive = of_arithmetic > 0
     spectrum = _spectrum_of(moments, jnp.where(alive, jnp.maximum(of_arithmetic, beyond_ridge), 1), alive)
     tied = alive & ~_outside_null_space(spectrum)
@@ -74,7 +75,8 @@ def judge_rank(moments: Moments, norms: Norms, ridge: Array, options: Options) -
         # to leave those out only if they are exact dependencies, which QR has moved by two roundings at most.
         most = jnp.minimum(alive.sum(), moments.largest_rank(options.settings.fit_intercept))
         possible = jnp.arange(len(spectrum.s)) < most
-        is_weak = possible & ~spectrum.kept & (spectrum.s >= 2 * precision.working / precision.root_noise)
+        one_rounding = jnp.where(tied, of_arithmetic / spectrum.unit, 1).min() * precision.working / relative
+        is_weak = possible & ~spectrum.kept & (spectrum.s >= 2 * one_rounding)
         spectrum = spectrum._replace(kept=spectrum.kept | (is_settled & is_weak.any() & possible))
         tied &= spectrum.kept.sum() < alive.sum()
     return Verdict(spectrum, alive & ~tied, tied, dropped_size, is_settled)

@@ -71,7 +71,8 @@ def _corrected(source: Source, factor: Factor, coef: Array, options: Options) ->
         new = _model(source.moments, factor.norms, model.coef + unit[:, None] * step, residuals)
         # A step is right to a fifth of the digits or more, so one this near the rounding leaves only rounding.
         above_rounding = gain > eps**1.8 * (new.term_size / unit) ** 2
-        return select(unfinished, new, model), unfinished & above_rounding & (gain > residuals.squares), count + 1
+        is_worth_more = (gain > residuals.squares) | isinstance(source, WideSource)  # whose steps cost little
+        return select(unfinished, new, model), unfinished & above_rounding & is_worth_more, count + 1
 
     def goes_on(state: tuple[Model, Array, Array]) -> Array:
         return (state[2] < _MOST_STEPS) & in_any_problem(state[1])

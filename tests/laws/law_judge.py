@@ -68,8 +68,8 @@ class Judge:
         return coef.T
 
     def distance(self, coef, exact):
-        """In units that give each column length one; but in the caller's if only the ridge makes the answer unique."""
-        return norms(((coef - exact) * (norms(self.design) if len(self.x) > self.n else 1)).T)
+        """In units that give each column length one, as QR's error does not depend on the caller's."""
+        return norms(((coef - exact) * norms(self.design)).T)
 
     def qr_distance(self, exact):
         """The error of LAPACK's QR. One run may be lucky, so take the worst of several units and orders."""

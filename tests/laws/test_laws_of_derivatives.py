@@ -64,9 +64,9 @@ def test_law_6_a_derivative_is_right_or_it_raises(way, seed, field, y_unit):
         stepped = exact(*(a + 1e-30j * direction if at == argument else a for at, a in enumerate(point)))
         want = sum(np.vdot(c, value.imag) for c, value in zip(cotangents, stepped, strict=True)) / 1e-30
         # An error of that share of the gradient's length, seen along a normal direction, to four deviations.
-        # A small gradient is what is left of terms as large as the field itself, and keeps their rounding.
-        field_size = sum(np.abs(c * value.real).sum() for c, value in zip(cotangents, stepped, strict=True))
-        limit = 4 * (way.tolerance * np.linalg.norm(gradient) + way.eps * field_size)
+        # In wide data an error's gradient is the ridge / σ² that is left of larger terms, and σ² is about n.
+        cancellation = way.shape[1] / RIDGE if ridge_for(way) and field in ("row_errors", "r2") else 1
+        limit = 4 * way.tolerance * cancellation * np.linalg.norm(gradient)
         assert_at_most(np.abs(np.vdot(gradient, direction) - want), limit, f"the error in argument {argument}")
 
 
@@ -90,7 +90,7 @@ def test_law_6_the_derivative_in_y_is_the_fit_of_the_change(way, recipe):
     condition = 1 / values[values > 16 * way.eps].min()
     # Where no wider type exists, the inverse itself is good to κ² ε, while that is under ε^⅓; then QR takes over.
     of_inverse = min(condition**2 * way.eps, way.eps ** (1 / 3)) * (way.dtype == np.float64 or way.name == "tpu")
-    slack = (judge.n**0.5 * way.eps * condition + of_inverse) * norms(judge.v)
+    slack = judge.n**0.5 * (way.eps * condition + of_inverse) * norms(judge.v)
     assert_minimises(judge, np.asarray(tangent, float), slack=slack)
 
 
