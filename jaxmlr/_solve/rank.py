@@ -89,7 +89,10 @@ def _spectrum_of(moments: Moments, unit: Array, alive: Array) -> Spectrum:
         s = jnp.sqrt(jnp.maximum(values, 0))  # what is below zero is below the noise too
         root, u = s[:, None] * v.conj().T * unit, jnp.eye(len(s), dtype=v.dtype)
     else:
-        root, (u, s, v) = scatter.x, svd(scatter.x / unit)
+        root, (u, s, v) = scatter.x, svd(scaled := scatter.x / unit)
+        # V errs in proportion to the longest column. A column shorter than s gives its own entries more precisely.
+        is_short = (jnp.linalg.norm(scaled, axis=0)[:, None] < s) & (s > 1)
+        v = jnp.where(is_short, scaled.conj().T @ u / s, v)
     return Spectrum(root, unit, u, s, v * alive[:, None], s > 1)
 
 

@@ -89,7 +89,9 @@ def test_law_6_the_derivative_in_y_is_the_fit_of_the_change(way, recipe):
     values = np.linalg.svdvals((columns / norms(columns)).astype(float))
     condition = 1 / values[values > 16 * way.eps].min()
     # Where no wider type exists, the inverse itself is good to κ² ε, while that is under ε^⅓; then QR takes over.
-    of_inverse = min(condition**2 * way.eps, way.eps ** (1 / 3)) * (way.dtype == np.float64 or way.name == "tpu")
+    # Wide data's κ is that of its kernel, in which the columns cannot be rescaled.
+    squared = condition**2 if way.shape[0] > way.shape[1] else np.inf
+    of_inverse = min(squared * way.eps, way.eps ** (1 / 3)) * (way.dtype == np.float64 or way.name == "tpu")
     slack = judge.n**0.5 * (way.eps * condition + of_inverse) * norms(judge.v)
     assert_minimises(judge, np.asarray(tangent, float), slack=slack)
 
