@@ -77,8 +77,9 @@ def judge_rank(moments: Moments, norms: Norms, ridge: Array, options: Options) -
         possible = jnp.arange(len(spectrum.s)) < most
         one_rounding = jnp.where(tied, of_arithmetic / spectrum.unit, 1).min() * precision.working / relative
         is_weak = possible & ~spectrum.kept & (spectrum.s >= 2 * one_rounding)
-        spectrum = spectrum._replace(kept=spectrum.kept | (is_settled & is_weak.any() & possible))
-        tied &= spectrum.kept.sum() < alive.sum()
+        keeps_all = is_settled & is_weak.any()
+        spectrum = spectrum._replace(kept=spectrum.kept | (keeps_all & possible))
+        tied = jnp.where(keeps_all, alive & ~_outside_null_space(spectrum, 2 * one_rounding), tied)
     return Verdict(spectrum, alive & ~tied, tied, dropped_size, is_settled)
 
 
@@ -96,8 +97,8 @@ def _spectrum_of(moments: Moments, unit: Array, alive: Array) -> Spectrum:
     return Spectrum(root, unit, u, s, v * alive[:, None], s > 1)
 
 
-def _outside_null_space(spectrum: Spectrum) -> Array:
-    """Which columns take no part in a dependency, beyond what a unit of noise could make it seem."""
+def _outside_null_space(spectrum: Spectrum, noise: Array | float = 1.0) -> Array:
+    """Which columns take no part in a dependency, beyond what this much noise could make it seem."""
     _, _, _, s, v, _ = spectrum
     (n, k), weights = v.shape, squares(v)
     in_null_space = (weights * ~spectrum.kept).sum(1)
@@ -107,5 +108,5 @@ def _outside_null_space(spectrum: Spectrum) -> Array:
         heaviest = lax.top_k(weights.sum(1), k)[1]
         missed = (jnp.arange(n)[:, None] == heaviest) - v @ v[heaviest].conj().T
         in_null_space += (1 - weights.sum(1)).at[heaviest].set(squares(missed).sum(0))
-    from_noise = jnp.where(spectrum.kept, weights / s**2, 0).sum(1)
+    from_noise = jnp.where(spectrum.kept, weights * (noise / s) ** 2, 0).sum(1)
     return in_null_space <= jnp.minimum(from_noise, 0.01 / n)  # all of them together hold 1% of it at most
