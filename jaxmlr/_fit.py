@@ -2,9 +2,11 @@
 
 Every fit takes these steps, each for one problem:
 
-1. `gram_moments`, in `_moments/measure.py`, forms the normal equations XᴴWX and XᴴWY in float64, in one pass over
-   the samples. The product itself is in `_backends/xla.py`, or in a kernel with the same contract.
-2. `solve_rows`, below, solves them. `factorize` is a Cholesky factorisation unless x is nearly deficient.
+1. `measure`, in `_moments/source.py`, forms the normal equations XᴴWX and XᴴWY in float64, in one pass over the
+   samples. The product itself is in `_backends/xla.py`, or in a kernel with the same contract.
+2. `solve_rows`, below, solves them. `factorize` is a Cholesky factorisation unless x is nearly deficient. Forming the
+   equations squares the condition number, for which float32 data has digits to spare. Float64 data has none, so
+   `refine` corrects it from the residuals, and `factorize` turns to QR where that would not converge.
 3. `report`, in `_solve/report.py`, rounds the results and gives each row its status.
 
 `transformed` runs those steps under the caller's meshes, `grad` and `vmap`, and on leading axes. It adds no mathematics
@@ -45,7 +47,10 @@ def solve_rows(source: Source, options: Options) -> Solved:
 
 
 def solve_row(factor: Factor, target: Array, ridge: Array) -> Array:
-    """One row: a = (XᴴWX + ridge)⁻¹ XᴴW y, where the inverse is F diag(gains) Fᴴ and `target` is Fᴴ XᴴW y."""
+    """One row: a = (XᴴWX + ridge)⁻¹ XᴴW y, where the inverse is F diag(gains) Fᴴ and `target` is Fᴴ XᴴW y.
+
+    F is `factor.columns`. Usually it is the inverse of the Cholesky factor, and the gains are 1.
+    """
     return factor.columns.times(factor.gains(ridge) * target)
 
 

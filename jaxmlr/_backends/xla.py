@@ -37,7 +37,7 @@ def _products(samples: Samples, machine: Machine, gram: bool) -> Sums:
     width = plan.gram_tile(n)
 
     def term(u: Array, v: Array, w: Array | None) -> tuple:
-        u, v = root_weigh(u, w), root_weigh(v, w)
+        u, v = root_weigh(u, w), root_weigh(v, w)  # √W X and √W Y, so XᴴWX = uᴴu and XᴴWY = uᴴv
         panels = [u[:, at : at + width] for at in range(0, n, width)]
         lefts = [panel.conj().T for panel in panels]
         if plan.transposes_first(machine):

@@ -18,8 +18,8 @@ class Source:
     def __init__(self, moments: Moments) -> None:
         self.moments = moments
 
-    def unsquared(self) -> Moments:
-        """The moments with a Root, if that can be had."""
+    def remeasured_by_qr(self) -> Moments:
+        """The moments with QR's triangle in place of the Gram matrix, if the samples can be read again."""
         return self.moments
 
     def residuals(self, coef: Array, unit: Array) -> Residuals:
@@ -37,7 +37,7 @@ class TallSource(Source):
     def __init__(self, moments: Moments, samples: Samples, machine: Machine) -> None:
         self.moments, self.samples, self.machine = moments, samples, machine
 
-    def unsquared(self) -> Moments:
+    def remeasured_by_qr(self) -> Moments:
         return triangle_moments(self.samples, self.machine)
 
     def residuals(self, coef: Array, unit: Array) -> Residuals:

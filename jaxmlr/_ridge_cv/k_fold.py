@@ -118,7 +118,7 @@ class _TrainingSource(Source):
     def __init__(self, moments: Moments, scorer: Scorer, run: Array, usual: int) -> None:
         self.moments, self.scorer, self.run, self.usual = moments, scorer, run, usual
 
-    def unsquared(self) -> Moments:
+    def remeasured_by_qr(self) -> Moments:
         return _moments_of(self.scorer, self.run, self.usual, triangle_moments)
 
     def magnitudes(self) -> Array:

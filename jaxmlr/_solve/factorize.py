@@ -22,7 +22,7 @@ def factorize(source: Source, options: Options) -> Factor:
     spectral = len(options.ridges) > 1 or (is_wide and options.has_ridge and uses_inverse)
 
     def careful() -> Factor:
-        moments = source.moments if options.precision.gram_suffices else source.unsquared()
+        moments = source.moments if options.precision.gram_suffices else source.remeasured_by_qr()
         factor = factor_carefully(moments, ridge, options)
         if not is_wide:
             return factor
