@@ -92,7 +92,7 @@ def fit(
         >>> x = [[0, 0], [1, 0], [0, 1], [1, 1]]
         >>> y = [[1, 1], [3, 5], [4, 6], [6, 10]]
         >>> result = jaxmlr.fit(x, y, fit_intercept=True)
-        >>> result.coef.round(3).tolist(), result.intercept.round(3).tolist()
+        >>> result.coef.tolist(), result.intercept.tolist()
         ([[2.0, 3.0], [4.0, 5.0]], [1.0, 1.0])
     """
     return _fit_data(read_data(x, y, weights), fit_intercept, ridge, rcond)
@@ -120,7 +120,7 @@ def fit_row(
         A `Fit` with no axis for the outputs. Its status means what it does for `fit`.
 
     Example:
-        >>> jaxmlr.fit_row([[1, 0], [0, 2], [1, 2]], [3, 1, 4]).coef.round(3).tolist()
+        >>> jaxmlr.fit_row([[1, 0], [0, 2], [1, 2]], [3, 1, 4]).coef.tolist()
         [3.0, 0.5]
     """
     data = read_data(x, y_k, weights)

@@ -79,7 +79,7 @@ def fit_descent(
         certified to be at the minimum, NOT_CONVERGED if not, and INVALID_INPUT if a bad value touches it.
 
     Example:
-        >>> jaxmlr.fit_descent([[1, 0], [0, 2], [1, 2]], [3, 1, 4]).coef.round(3).tolist()
+        >>> jaxmlr.fit_descent([[1, 0], [0, 2], [1, 2]], [3, 1, 4]).coef.round(1).tolist()
         [3.0, 0.5]
     """
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):

@@ -61,7 +61,7 @@ class Fit:
             before it is multiplied, so a large offset costs no digits.
 
         Example:
-            >>> jaxmlr.fit([[0], [1], [2]], [1, 3, 5], fit_intercept=True).predict([[10]]).round(3).tolist()
+            >>> jaxmlr.fit([[0], [1], [2]], [1, 3, 5], fit_intercept=True).predict([[10]]).tolist()
             [21.0]
         """
         table = read_table("x", x)
