@@ -51,3 +51,15 @@ def svd(matrix: Array) -> tuple[Array, Array, Array]:
         return svd(matrix.conj().T)[::-1]
     u, s, vh = lax.linalg.svd(zero_if_bad(matrix), full_matrices=False)
     return u, s, vh.conj().T
+
+
+def split_product(a: Array, b: Array) -> Array:
+    """a @ b, with leading parts so short that their product, and so most of the whole, is exact."""
+    bits = (jnp.finfo(a.dtype).nmant - len(b).bit_length()) // 2 - 1
+
+    def leading(matrix: Array) -> Array:
+        step = column_units(matrix) * 2.0**-bits
+        return zero_if_bad(jnp.round(matrix / step) * step)
+
+    a_head, b_head = leading(a.T).T, leading(b)
+    return a_head @ b_head + (a_head @ (b - b_head) + (a - a_head) @ b)

@@ -10,7 +10,7 @@ from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples
 from jaxmlr._backends.samples import counted, root_weigh, sum_over_samples, weigh
 from jaxmlr._jax.blocks import Index, map_blocks, take_block
-from jaxmlr._jax.linalg import column_units, one_if_zero, zero_if_bad
+from jaxmlr._jax.linalg import one_if_zero, split_product, zero_if_bad
 from jaxmlr._jax.machine import Machine
 from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.scatter import Residuals
@@ -20,7 +20,7 @@ def measure_residuals(samples: Samples, moments: Moments, coef: Array, unit: Arr
     """The true residuals of `coef` (m, n), with the intercept that `moments` give it."""
     # The slope cancels to nearly nothing, and the solve magnifies its rounding. Short sums keep that
     # near QR's; where it costs little, an exact product of the leading bits does better.
-    multiply = _split_product if plan.splits_residual_product(*samples.shape) else jnp.matmul
+    multiply = split_product if plan.splits_residual_product(*samples.shape) else jnp.matmul
     size, offset = plan.outputs_per_pass(len(coef), machine), moments.y_mean - coef @ moments.x_mean
 
     def output_block(start: Index) -> tuple[Array, Array, Array]:
@@ -47,15 +47,3 @@ def measure_magnitudes(samples: Samples, machine: Machine) -> Array:
         return jnp.concatenate([root_weigh(jnp.abs(values), w).sum(0) for values in (u, v)])
 
     return machine.add_shards(sum_over_samples(term, samples, machine))
-
-
-def _split_product(a: Array, b: Array) -> Array:
-    """a @ b, with leading parts so short that their product, and so most of the whole, is exact."""
-    bits = (jnp.finfo(a.dtype).nmant - len(b).bit_length()) // 2 - 1
-
-    def leading(matrix: Array) -> Array:
-        step = column_units(matrix) * 2.0**-bits
-        return zero_if_bad(jnp.round(matrix / step) * step)
-
-    a_head, b_head = leading(a.T).T, leading(b)
-    return a_head @ b_head + (a_head @ (b - b_head) + (a - a_head) @ b)

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxmlr._backends import plan
 from jaxmlr._backends.xla import as_laid_out
-from jaxmlr._jax.linalg import column_norms, qr, squares, zero_if_bad
+from jaxmlr._jax.linalg import column_norms, qr, split_product, squares, zero_if_bad
 
 # A sum over a few thousand samples errs by up to about ten roundings, and three such sums cancel in an error.
 GRAM_ROUNDINGS = 32
@@ -87,7 +87,11 @@ class Root(NamedTuple):
 
     def residuals(self, coef: Array, unit: Array) -> Residuals:
         r = (self.y - self.x @ coef.T.astype(self.x.dtype)) * (1 / unit).astype(self.y.real.dtype)
-        slope = as_laid_out(as_laid_out(self.x.conj().T, len(coef)) @ r, len(coef))
+        # The solve magnifies the rounding of a long sum, as in `measure_residuals`.
+        d, n = self.x.shape
+        splits = d > 2 * n and jnp.finfo(r.dtype).bits == 64 and plan.splits_residual_product(d, n, len(coef))
+        multiply = split_product if splits else jnp.matmul
+        slope = as_laid_out(multiply(as_laid_out(self.x.conj().T, len(coef)), r), len(coef))
         errors = squares(r).sum(0).astype(unit.dtype) + (self.rest / unit) ** 2
         return Residuals(slope.T.astype(coef.dtype), errors, float(jnp.finfo(r.dtype).eps) ** 2)
 
