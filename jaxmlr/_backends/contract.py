@@ -27,7 +27,7 @@ class Samples(NamedTuple):
         x: (d, n), in any numeric dtype.
         y: (d, m), likewise.
         weights: (d,), in any real dtype, or None for all ones.
-        x_origin: (n,) a value from each column of x, in the widest type; None when nothing is centred.
+        x_origin: (n,) a point among the samples, in the widest type; None when nothing is centred.
         y_origin: (m,) likewise; None exactly when `x_origin` is.
     """
 

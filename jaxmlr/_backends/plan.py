@@ -119,9 +119,9 @@ def transposes_first(machine: Machine) -> bool:
     return machine.platform == "cpu" and machine.members == 1
 
 
-def splits_residual_product(d: int, n: int, m: int) -> bool:
-    """An exact product of the leading bits triples the work, so only a small problem gets it."""
-    return d * n * max(m, 64) <= 1 << 28
+def always_sums_exactly(d: int, n: int, m: int, machine: Machine) -> bool:
+    """Whether a problem is so small that compiling a cheaper sum for its residuals would cost more than it saves."""
+    return machine.members * d * n * max(m, 64) <= 1 << 28
 
 
 def samples_per_qr(d: int, n: int, m: int, machine: Machine) -> int:

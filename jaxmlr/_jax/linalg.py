@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmlr._jax.batching import in_any_problem
+
 
 def zero_if_bad(values: Array) -> Array:
     """`values` with zero in place of NaN and infinity. Whoever calls it must report the bad value another way."""
@@ -26,10 +28,14 @@ def column_norms(matrix: Array) -> Array:
 
 def column_units(matrix: Array) -> Array:
     """A power of two near each column's largest entry: dividing is exact, and squares cannot overflow."""
-    peak = zero_if_bad(jnp.abs(matrix).max(0, initial=0))
-    tiny = jnp.finfo(peak.dtype).tiny
-    exponent_only = lax.reduce_precision(jnp.clip(peak, tiny, 0.25 / tiny), jnp.finfo(peak.dtype).nexp, 0)
-    return jnp.where(peak > 0, exponent_only, 1)
+    return power_of_two(jnp.abs(matrix).max(0, initial=0))
+
+
+def power_of_two(size: Array) -> Array:
+    """One that is near `size`, and has a reciprocal; 1 for a size that is zero or bad."""
+    size, limits = zero_if_bad(size), jnp.finfo(size.dtype)
+    exponent_only = lax.reduce_precision(jnp.clip(size, limits.tiny, 0.25 / limits.tiny), limits.nexp, 0)
+    return jnp.where(size > 0, exponent_only, 1)
 
 
 def qr(matrix: Array) -> tuple[Array, Array]:
@@ -53,13 +59,23 @@ def svd(matrix: Array) -> tuple[Array, Array, Array]:
     return u, s, vh.conj().T
 
 
-def split_product(a: Array, b: Array) -> Array:
-    """a @ b, with leading parts so short that their product, and so most of the whole, is exact."""
+def round_to(values: Array, size: Array, bits: int) -> Array:
+    """`values` as whole multiples of 2⁻ᵇⁱᵗˢ of a power of two near `size`; zero where that is out of range."""
+    step = power_of_two(size) * 2.0**-bits
+    return zero_if_bad(jnp.round(values / step) * step)
+
+
+def split_product(a: Array, b: Array, exactly: Array | bool) -> tuple[Array, Array]:
+    """Two terms of a @ b. If `exactly`, which triples the work, the first has no rounding and the second is small."""
     bits = (jnp.finfo(a.dtype).nmant - len(b).bit_length()) // 2 - 1
 
-    def leading(matrix: Array) -> Array:
-        step = column_units(matrix) * 2.0**-bits
-        return zero_if_bad(jnp.round(matrix / step) * step)
+    def split() -> tuple[Array, Array]:
+        a_head, b_head = round_to(a, jnp.abs(a).max(1, keepdims=True), bits), round_to(b, jnp.abs(b).max(0), bits)
+        return a_head @ b_head, a_head @ (b - b_head) + (a - a_head) @ b
 
-    a_head, b_head = leading(a.T).T, leading(b)
-    return a_head @ b_head + (a_head @ (b - b_head) + (a - a_head) @ b)
+    def plain() -> tuple[Array, Array]:
+        return jnp.zeros_like(product := a @ b), product
+
+    if isinstance(exactly, bool):
+        return split() if exactly else plain()
+    return lax.cond(in_any_problem(exactly), split, plain)

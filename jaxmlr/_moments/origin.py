@@ -8,11 +8,12 @@ from jax import Array, lax
 
 from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples
-from jaxmlr._backends.samples import read_weights
+from jaxmlr._backends.samples import read_weights, sum_over_samples, weigh
 from jaxmlr._inputs.problem import Problem
 from jaxmlr._jax.bits import Numbers
 from jaxmlr._jax.blocks import Index, fold_blocks, take_block
-from jaxmlr._jax.linalg import zero_if_bad
+from jaxmlr._jax.dtypes import is_single
+from jaxmlr._jax.linalg import round_to, zero_if_bad
 from jaxmlr._jax.machine import Machine
 
 
@@ -38,7 +39,7 @@ def at_least_one_sample(problem: Problem) -> Problem:
 
 
 def choose_origin(values: Numbers, weights: Numbers | None, machine: Machine) -> Array:
-    """A value from each column of (d, k) `values` that lies among the samples that weigh most.
+    """A point for each column of (d, k) `values` that lies among the samples that weigh most.
 
     Shifting by it removes an offset before anything is squared, and turns a constant column into exact
     zeros. It is the median of three samples, which costs no pass over the data and ignores one outlier.
@@ -53,7 +54,10 @@ def choose_origin(values: Numbers, weights: Numbers | None, machine: Machine) ->
         a, b, c = values[picks, jnp.arange(values.shape[1])].astype(dtype)
 
     def median(a: Array, b: Array, c: Array) -> Array:
-        middle = jnp.where(heaviest > 0, zero_if_bad(jnp.fmax(jnp.fmin(a, b), jnp.fmin(jnp.fmax(a, b), c))), 0)
+        low, high = jnp.fmin(a, b), jnp.fmax(a, b)
+        middle = jnp.where(heaviest > 0, zero_if_bad(jnp.fmax(low, jnp.fmin(high, c))), 0)
+        if not (is_single(values.dtype) and machine.has_float64):  # where subtracting is exact
+            middle = _without_low_bits(middle, jnp.fmax(high, c) - jnp.fmin(low, c))
         if not machine.sample_axes:
             return middle
         leads = heaviest == lax.pmax(heaviest, machine.sample_axes)
@@ -62,6 +66,33 @@ def choose_origin(values: Numbers, weights: Numbers | None, machine: Machine) ->
     if jnp.iscomplexobj(a):
         return lax.complex(median(a.real, b.real, c.real), median(a.imag, b.imag, c.imag))
     return median(a, b, c)
+
+
+def about_means(samples: Samples, machine: Machine) -> Samples:
+    """The same samples with their origins moved to their means, at the cost of a pass.
+
+    A mean is rounded in proportion to its distance from the origin. Every sample shares that error, so it does not
+    average out as QR's do, and moments that outlive their samples cannot be corrected for it.
+    """
+    if samples.x_origin is None or samples.y_origin is None:
+        return samples
+
+    def term(u: Array, v: Array, w: Array | None) -> tuple:
+        weight = weigh(jnp.ones((len(u), 1), machine.widest), w).sum()
+        return weight, [(weigh(values, w).sum(0), weigh(jnp.abs(values), w).sum(0)) for values in (u, v)]
+
+    weight, (of_x, of_y) = machine.add_shards(sum_over_samples(term, samples, machine))
+
+    def moved(origin: Array, total: Array, spread: Array) -> Array:
+        return _without_low_bits(origin + zero_if_bad(total / weight), spread / weight)
+
+    return samples._replace(x_origin=moved(samples.x_origin, *of_x), y_origin=moved(samples.y_origin, *of_y))
+
+
+def _without_low_bits(origin: Array, spread: Array) -> Array:
+    """Subtracting would round those away alike in every sample, and such an error does not average out."""
+    rounded = round_to(origin, spread, 12)
+    return jnp.where(jnp.abs(rounded - origin) < zero_if_bad(spread), rounded, origin)
 
 
 def _heavy_samples(weights: Numbers, machine: Machine) -> tuple[Array, Array]:

@@ -85,13 +85,10 @@ class Root(NamedTuple):
     def norms(self) -> Norms:
         return Norms(column_norms(self.x), jnp.hypot(column_norms(self.y), self.rest))
 
-    def residuals(self, coef: Array, unit: Array) -> Residuals:
+    def residuals(self, coef: Array, unit: Array, exactly: Array | bool = False) -> Residuals:
         r = (self.y - self.x @ coef.T.astype(self.x.dtype)) * (1 / unit).astype(self.y.real.dtype)
-        # The solve magnifies the rounding of a long sum, as in `measure_residuals`.
-        d, n = self.x.shape
-        splits = d > 2 * n and jnp.finfo(r.dtype).bits == 64 and plan.splits_residual_product(d, n, len(coef))
-        multiply = split_product if splits else jnp.matmul
-        slope = as_laid_out(multiply(as_laid_out(self.x.conj().T, len(coef)), r), len(coef))
+        head, tail = split_product(as_laid_out(self.x.conj().T, len(coef)), r, exactly)
+        slope = as_laid_out(head + tail, len(coef))
         errors = squares(r).sum(0).astype(unit.dtype) + (self.rest / unit) ** 2
         return Residuals(slope.T.astype(coef.dtype), errors, float(jnp.finfo(r.dtype).eps) ** 2)
 

@@ -8,6 +8,7 @@ from jaxmlr._jax.linalg import one_if_zero
 from jaxmlr._jax.machine import Machine
 from jaxmlr._moments.measure import gram_moments, sample_moments, triangle_moments
 from jaxmlr._moments.moments import Moments
+from jaxmlr._moments.origin import about_means
 from jaxmlr._moments.residual import measure_magnitudes, measure_residuals
 from jaxmlr._moments.scatter import Residuals
 
@@ -22,8 +23,8 @@ class Source:
         """The moments with QR's triangle in place of the Gram matrix, if the samples can be read again."""
         return self.moments
 
-    def residuals(self, coef: Array, unit: Array) -> Residuals:
-        """The residuals of `coef`, as precisely as they can be had."""
+    def residuals(self, coef: Array, unit: Array, exactly: Array | bool) -> Residuals:
+        """The residuals of `coef`, as precisely as they can be had. If `exactly`, long sums round only at the end."""
         return self.moments.scatter.residuals(coef, unit)
 
     def magnitudes(self) -> Array | None:
@@ -40,8 +41,8 @@ class TallSource(Source):
     def remeasured_by_qr(self) -> Moments:
         return triangle_moments(self.samples, self.machine)
 
-    def residuals(self, coef: Array, unit: Array) -> Residuals:
-        return measure_residuals(self.samples, self.moments, coef, unit, self.machine)
+    def residuals(self, coef: Array, unit: Array, exactly: Array | bool) -> Residuals:
+        return measure_residuals(self.samples, self.moments, coef, unit, exactly, self.machine)
 
     def magnitudes(self) -> Array:
         return measure_magnitudes(self.samples, self.machine)
@@ -78,4 +79,4 @@ def measure_wide(samples: Samples, machine: Machine) -> WideSource:
 
 def measure_once(samples: Samples, can_square: bool, machine: Machine) -> Moments:
     """Moments for a solve that cannot come back to the samples: a Gram only if squaring loses no digits."""
-    return (gram_moments if can_square else triangle_moments)(samples, machine)
+    return gram_moments(samples, machine) if can_square else triangle_moments(about_means(samples, machine), machine)

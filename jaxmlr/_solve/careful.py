@@ -88,8 +88,11 @@ def _break_ties(verdict: Verdict, ridge: Array, options: Options) -> _Choice:
         basis = metric / unit[:, None] * orthonormal
         # X takes these to nearly orthonormal vectors, so that QR has little to do and loses no digits.
         start = basis @ (orthonormal.conj().T @ (v * inverse_s / metric))
-        if options.has_ridge:  # but they mix inputs of all sizes, so a heavy ridge on some would cost the rest digits
-            start = jnp.where(jnp.sqrt(ridge) * jnp.abs(start).max() < 100, start, basis)
+        if options.has_ridge:
+            # But they mix inputs of all sizes, so a heavy ridge on some would cost the rest digits. And a direction
+            # that only the ridge keeps may have no singular vector among the columns that are alive.
+            is_light = jnp.sqrt(ridge) * jnp.abs(start).max() < 100
+            start = jnp.where(is_light & (inverse_s < 1).all(), start, basis)
         image = jnp.concatenate([jnp.sqrt(ridge) * start, root @ start]) if options.has_ridge else root @ start
         columns, image = _orthonormalise(start, image, rank)
         image = image[-len(root) :]

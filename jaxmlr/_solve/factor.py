@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmlr._moments.moments import Moments
-from jaxmlr._moments.scatter import Norms
+from jaxmlr._moments.scatter import Norms, Residuals, Root
 from jaxmlr._moments.source import Source
 
 
@@ -90,3 +90,6 @@ class FactoredSource(Source):
 
     def __init__(self, moments: Moments, factor: Factor) -> None:
         self.moments, self.factor = moments, factor
+
+    def residuals(self, coef: Array, unit: Array, exactly: Array | bool) -> Residuals:
+        return Root(*self.moments.scatter).residuals(coef, unit, exactly)

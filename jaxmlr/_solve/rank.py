@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmlr._jax.linalg import eigh, one_if_zero, squares, svd
+from jaxmlr._jax.linalg import column_norms, eigh, one_if_zero, squares, svd
 from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.scatter import Gram, Norms
 from jaxmlr._solve.options import Options
@@ -79,7 +79,11 @@ def judge_rank(moments: Moments, norms: Norms, ridge: Array, options: Options) -
         is_weak = possible & ~spectrum.kept & (spectrum.s >= 2 * one_rounding)
         keeps_all = is_settled & is_weak.any()
         spectrum = spectrum._replace(kept=spectrum.kept | (keeps_all & possible))
-        tied = jnp.where(keeps_all, alive & ~_outside_null_space(spectrum, 2 * one_rounding), tied)
+        # Ridge coefficients leave the true null space alone, so it must not be blurred by directions that are weak
+        # only without the ridge. A few roundings still count as noise, which keeps exact ties exact.
+        lifted = jnp.minimum(jnp.sqrt(ridge) * column_norms(spectrum.v / spectrum.unit[:, None]), spectrum.s[0] / 8)
+        under_ridge = spectrum._replace(s=jnp.hypot(spectrum.s, lifted))
+        tied = jnp.where(is_settled, alive & ~_outside_null_space(under_ridge, 2 * one_rounding), tied)
     return Verdict(spectrum, alive & ~tied, tied, dropped_size, is_settled)
 
 

@@ -47,7 +47,7 @@ def refine(source: Source, factor: Factor, coef: Array, options: Options) -> Mod
         stands = model.residual_norm >= (1e4 * GRAM_ROUNDINGS * eps) ** 0.5 * model.term_size
     else:
         return model
-    stands = (stands | ~moments.valid_outputs(factor.norms)).all()
+    stands |= ~moments.valid_outputs(factor.norms)
     return keep_or_redo(stands, model, lambda: _corrected(source, factor, coef, options))
 
 
@@ -60,10 +60,13 @@ def always_corrects(source: Source, options: Options) -> bool:
 def _corrected(source: Source, factor: Factor, coef: Array, options: Options) -> Model:
     """Newton's method. One step is enough, unless it removes most of the error and may have left more to remove."""
     unit, ridges, eps = unit_of_y(factor.norms), options.ridges, options.precision.working
+    has_no_spare_digits = options.precision.refines or isinstance(source, FactoredSource)
+    inflation = _inflation(factor) if has_no_spare_digits and factor.columns.samples is None else 0
+    exactly = inflation > 4  # a step magnifies the rounding of its sums by κ², where QR does by κ
 
     def advance(state: tuple[Model, Array, Array]) -> tuple[Model, Array, Array]:
         model, unfinished, count = state
-        residuals, scaled = source.residuals(model.coef, unit), model.coef / unit[:, None]
+        residuals, scaled = source.residuals(model.coef, unit, exactly), model.coef / unit[:, None]
         step, downhill = newton_step(factor, residuals, scaled, ridges)
         # The penalised error falls by `gain`, and the error itself also by what the penalty rises.
         gain, penalty = ((step.conj() * v).real.sum(1) for v in (downhill, ridges[:, None] * (2 * scaled + step)))
@@ -71,7 +74,8 @@ def _corrected(source: Source, factor: Factor, coef: Array, options: Options) ->
         new = _model(source.moments, factor.norms, model.coef + unit[:, None] * step, residuals)
         # A step is right to a fifth of the digits or more, so one this near the rounding leaves only rounding.
         above_rounding = gain > eps**1.8 * (new.term_size / unit) ** 2
-        is_worth_more = (gain > residuals.squares) | isinstance(source, WideSource)  # whose steps cost little
+        leaves_more = (gain > residuals.squares) | (gain * inflation > (new.term_size / unit) ** 2)  # κ ε of itself
+        is_worth_more = leaves_more | isinstance(source, WideSource)  # whose steps cost little
         return select(unfinished, new, model), unfinished & above_rounding & is_worth_more, count + 1
 
     def goes_on(state: tuple[Model, Array, Array]) -> Array:
@@ -79,6 +83,11 @@ def _corrected(source: Source, factor: Factor, coef: Array, options: Options) ->
 
     start = Model(coef, jnp.zeros_like(coef[:, 0]), jnp.zeros_like(unit), jnp.zeros_like(unit))
     return lax.while_loop(goes_on, advance, (start, jnp.ones(len(coef), bool), jnp.int32(0)))[0]
+
+
+def _inflation(factor: Factor) -> Array:
+    """The largest variance inflation factor among the inputs, which is κ² to within a factor of n."""
+    return squares(factor.norms.x[:, None] * factor.columns.mix).sum(1).max()
 
 
 def newton_step(factor: Factor, residuals: Residuals, coef: Array, ridges: Array) -> tuple[Array, Array]:
