@@ -66,7 +66,7 @@ def judge_rank(moments: Moments, norms: Norms, ridge: Array, options: Options) -
     # A ten-thousandth always stays, since the SVD loses as many digits as the columns then differ in length.
     beyond_ridge = of_data * jnp.sqrt(jnp.maximum(1 - (jnp.sqrt(ridge) / one_if_zero(of_data)) ** 2, 1e-8))
     alive = of_arithmetic > 0
-    spectrum = _spectrum_of(moments, jnp.where(alive, jnp.maximum(of_arithmetic, beyond_ridge), 1), alive)
+    spectrum = _spectrum_of(moments, jnp.where(alive, jnp.maximum(of_arithmetic, beyond_ridge), 1), of_arithmetic)
     tied = alive & ~_outside_null_space(spectrum)
     dropped_size = jnp.where(tied, jnp.maximum(of_arithmetic, of_data), 0).max()
     is_settled = jnp.sqrt(ridge) > dropped_size
@@ -87,12 +87,14 @@ def judge_rank(moments: Moments, norms: Norms, ridge: Array, options: Options) -
     return Verdict(spectrum, alive & ~tied, tied, dropped_size, is_settled)
 
 
-def _spectrum_of(moments: Moments, unit: Array, alive: Array) -> Spectrum:
-    scatter = moments.scatter
+def _spectrum_of(moments: Moments, unit: Array, of_arithmetic: Array) -> Spectrum:
+    scatter, alive = moments.scatter, of_arithmetic > 0
     if isinstance(scatter, Gram):
         values, v = eigh(scatter.xx / unit[:, None] / unit)
         s = jnp.sqrt(jnp.maximum(values, 0))  # what is below zero is below the noise too
-        root, u = s[:, None] * v.conj().T * unit, jnp.eye(len(s), dtype=v.dtype)
+        # The arithmetic's noise is not in the samples. Left in the root, it would act as a ridge on large columns.
+        is_real = s > jnp.linalg.norm((of_arithmetic / unit)[:, None] * v, axis=0)
+        root, u = (s * is_real)[:, None] * v.conj().T * unit, jnp.eye(len(s), dtype=v.dtype)
     else:
         root, (u, s, v) = scatter.x, svd(scaled := scatter.x / unit)
         # V errs in proportion to the longest column. A column shorter than s gives its own entries more precisely.
