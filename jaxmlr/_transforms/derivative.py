@@ -34,6 +34,8 @@ from jaxmlr._solve.report import Solution, Uncertainty, report
 from jaxmlr._transforms.batch import Method, Solver
 from jaxmlr._transforms.linearisation import (
     Linearisation,
+    Sides,
+    carries_residual,
     in_weight_units,
     report_for_derivative,
     solve_conditions,
@@ -111,20 +113,28 @@ class _Scaled(NamedTuple):
         values = self.visible(values)
         return values - self.total(values) / self.weight() if self.settings.fit_intercept else values
 
-    def correlate(self, values: Array) -> Array:
-        """Xᴴ W values, with X centred: from (d, m) to (m, n)."""
-        weighed = self.weigh(self.centre(values))
+    def residual(self, coef: Array, v: Array | int) -> Array:
+        """(d, m) W (v - X a), centred."""
+        return self.weigh(self.centre(v - self.u @ coef.T))
+
+    def correlate(self, weighed: Array) -> Array:
+        """Xᴴ weighed, with X centred: from (d, m) to (m, n)."""
         sums = jnp.einsum("dm,dn->mn", weighed, self.u.conj())
         if self.u_mean is not None:  # this term is zero but for the centring's rounding, which the inverse magnifies
             sums -= weighed.sum(0)[:, None] * self.u_mean.conj()
         return add_shards(sums, self.settings.sample_axes)
 
-    def conditions(self, unknowns: Array, v: Array | int = 0) -> Array:
-        """(2, m, n) the slope and the span above, before they are projected, for a and z stacked alike."""
-        coef, multiplier = unknowns
-        slope = self.correlate(self.u @ coef.T - v) + self.ridge * coef
-        span = coef - self.correlate(self.u @ multiplier.T / self.x_unit) / self.x_unit[:, None]
-        return jnp.stack([slope, span])
+    def conditions(self, coef: Array, multiplier: Array, residual: Array) -> Array:
+        """(2, m, n) the slope and the span above, before they are projected."""
+        fitted = self.weigh(self.centre(self.u @ multiplier.T / self.x_unit))
+        span = coef - self.correlate(fitted) / self.x_unit[:, None]
+        return jnp.stack([self.ridge * coef - self.correlate(residual), span])
+
+    def jacobian(self, unknowns: Sides) -> Sides:
+        """The linear system that `solve_conditions` solves."""
+        (coef, multiplier), carried = unknowns
+        residual = self.residual(coef, 0)
+        return Sides(self.conditions(coef, multiplier, residual if carried is None else residual + carried), carried)
 
 
 def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Settings) -> tuple[Inputs, Array, Inputs]:
@@ -133,6 +143,7 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
     inputs, y_unit = {name: getattr(problem, name) for name in moved}, linear.y_unit
     coef = zero_if_bad(rows.coef) / y_unit[:, None]  # an invalid output is NaN, and must not spoil the others' gradient
     scaled = functools.partial(_scaled, problem, point, coef, settings)
+    at_point = scaled(inputs)
 
     # Independent samples keep the solution in their span under any ridge, and following that is far more accurate
     # than dividing by a small ridge. But a weight that rises from zero brings in a new sample.
@@ -141,17 +152,20 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
         follows_span &= (inputs["weights"] != 0).all(0)
     by_ridge = linear.is_settled & ~follows_span
 
-    def invert(data: _Scaled, sides: Array) -> Array:
-        def solver(transposed: bool) -> Callable[[object, Array], Array]:
+    def invert(data: _Scaled, sides: Sides) -> Array:
+        def solver(transposed: bool) -> Callable[[object, Sides], Sides]:
             return lambda _, sides: solve_conditions(
-                problem, linear, by_ridge[: sides.shape[1]], sides, settings=settings, transposed=transposed
+                problem, linear, centre, by_ridge[: sides[0].shape[1]], sides, settings=settings, transposed=transposed
             )
 
-        return lax.custom_linear_solve(data.conditions, sides, solver(False), solver(True))
+        return lax.custom_linear_solve(data.jacobian, sides, solver(False), solver(True)).conditions
 
-    def conditions(inputs: Inputs) -> Array:
+    def sides(inputs: Inputs) -> Sides:
         data = scaled(inputs)
-        return -data.conditions(jnp.stack([coef, linear.multiplier]), data.v)
+        if carries_residual(problem, settings):
+            fixed = at_point.residual(coef, at_point.v)
+            return Sides(-data.conditions(coef, linear.multiplier, fixed), data.residual(coef, data.v))
+        return Sides(-data.conditions(coef, linear.multiplier, data.residual(coef, data.v)))
 
     def results(inputs: Inputs, coef: Array) -> Inputs:
         data = scaled(inputs)
@@ -167,7 +181,7 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
             values["log_variances"] = _log_variances(data, origin, uncertainty, invert)
         return values
 
-    d_coef, d_multiplier = invert(scaled(inputs), jax.jvp(conditions, (inputs,), (moved,))[1])
+    d_coef, d_multiplier = invert(at_point, jax.jvp(sides, (inputs,), (moved,))[1])
     changes = jax.jvp(results, (inputs, coef), (moved, d_coef))[1]
     error_unit = y_unit * jnp.sqrt(linear.weight_unit.astype(y_unit.dtype))
     d_rows = {name: y_unit * changes[name] for name in ("level", "intercept") if name in changes}
@@ -200,7 +214,7 @@ def _scaled(problem: Problem, point: Linearised, coef: Array, settings: Settings
 
 
 def _log_variances(
-    data: _Scaled, origin: Array | None, uncertainty: Uncertainty, invert: Callable[[_Scaled, Array], Array]
+    data: _Scaled, origin: Array | None, uncertainty: Uncertainty, invert: Callable[[_Scaled, Sides], Array]
 ) -> Array:
     """(m, n + 1) the logarithms of the diagonal of G⁻¹ and of the intercept's entry, each up to a constant."""
     groups, n = len(data.x_unit), data.u.shape[1]  # outputs that share their weights share these
@@ -212,9 +226,8 @@ def _log_variances(
         sums = add_shards(jnp.einsum("dm,dn->mn", weights, data.u), data.settings.sample_axes)
         mean = origin[0].sum(0) + sums / data.weight()[:, None]
     directions = jnp.concatenate([jnp.eye(n, dtype=mean.dtype)[:, None] * data.x_unit[:, None], mean[None]])
-    variances = jax.vmap(lambda e: (e * invert(data, jnp.stack([e, jnp.zeros_like(e)]))[0]).sum(1), out_axes=1)(
-        directions
-    )
+    slopes = jnp.stack([directions, jnp.zeros_like(directions)], 1)
+    variances = (directions * jax.vmap(functools.partial(invert, data))(Sides(slopes))[:, 0]).sum(2).T
     return jnp.log(jnp.where(jnp.isnan(uncertainty.stderr), 1, variances.at[:, n].add(1 / data.weight())))
 
 

@@ -14,7 +14,7 @@ from jax import Array
 from jaxmlr._inputs.problem import Problem
 from jaxmlr._jax.batching import vmap_sharing
 from jaxmlr._jax.bits import Numbers, Packed
-from jaxmlr._jax.dtypes import real_dtype
+from jaxmlr._jax.dtypes import is_single, real_dtype
 from jaxmlr._jax.linalg import one_if_zero, zero_if_bad
 from jaxmlr._jax.machine import Machine
 from jaxmlr._jax.seal import restore, sealed, stow
@@ -90,21 +90,62 @@ def _divide(machine: Machine, values: Numbers, unit: Array, *, settings: Setting
     return narrow(values.astype(machine.widest) / unit.astype(machine.widest), settings)
 
 
+class Sides(NamedTuple):
+    """Either side of the linear system: (2, m, n) for the slope and the span, or for a and z.
+
+    Attributes:
+        residual: (d, m) a change in the weighted residual, whose product with X is still to be added to the slope.
+    """
+
+    conditions: Array
+    residual: Array | None = None
+
+
+def carries_residual(problem: Problem, settings: Settings) -> bool:
+    """Whether that product needs the working type. The inverse magnifies its rounding by the condition number, which
+    for wide data includes the spread of the columns' units.
+    """
+    return is_single(settings.dtype) and problem.x.shape[0] <= problem.x.shape[1] and not settings.sample_axes
+
+
 @sealed(_CONSTANT)
 def solve_conditions(
     machine: Machine,
     problem: Problem,
     linear: Linearisation,
+    centre: Array | None,
     by_ridge: Array,
-    sides: Array,
+    sides: Sides,
     *,
     settings: Settings,
     transposed: bool,
-) -> Array:
-    """(2, m, n) the change in a and z that changes the slope and the span by `sides`, or the transpose of that map."""
+) -> Sides:
+    """The change in a and z that changes the slope and the span by `sides`, or the transpose of that map."""
     machine = machine._replace(sample_axes=settings.sample_axes)
     options = Options.of(problem.ridge, problem.rcond, settings, machine)
-    linear, sides = restore((linear, sides.swapaxes(0, 1)), machine)
+    linear, centre, sides = restore((linear, centre, sides), machine)
+
+    def add_product(sides: Sides) -> Sides:
+        if sides.residual is None:
+            return sides
+        product = sides.residual.T @ zero_if_bad(problem.x.astype(sides.residual.dtype)).conj()
+        if centre is not None:
+            product -= sides.residual.sum(0)[:, None] * centre.sum(1).conj()
+        return sides._replace(conditions=sides.conditions + jnp.stack([product, jnp.zeros_like(product)]))
+
+    def invert(sides: Sides) -> Sides:
+        rows = _changes_of_rows(problem, linear, by_ridge, sides.conditions.swapaxes(0, 1), options, transposed)
+        return sides._replace(conditions=rows.swapaxes(0, 1))
+
+    solution = jax.linear_transpose(add_product, sides)(invert(sides))[0] if transposed else invert(add_product(sides))
+    return jax.tree.map(lambda leaf: narrow(leaf, settings), solution)
+
+
+def _changes_of_rows(
+    problem: Problem, linear: Linearisation, by_ridge: Array, sides: Array, options: Options, transposed: bool
+) -> Array:
+    """(m, 2, n) `_change_of_row`, or its transpose, for each row with the factor that serves it."""
+    settings, machine = options.settings, options.machine
 
     def of_row(factor: Factor, ridge: Array, units: tuple[Array, Array], by_ridge: Array, sides: Array) -> Array:
         change = functools.partial(_change_of_row, factor, ridge, *units, by_ridge)
@@ -114,13 +155,13 @@ def solve_conditions(
         # An invalid output's factor must not reach the gradient that it shares with the others.
         factors = jax.tree.map(lambda a: a if a.dtype == bool else zero_if_bad(a), factors)
         units = linear.weight_unit, linear.x_unit
-        return narrow(vmap_sharing(of_row, len(by_ridge), factors, options.ridges, units, by_ridge, sides), settings)
+        return vmap_sharing(of_row, len(by_ridge), factors, options.ridges, units, by_ridge, sides)
 
     if linear.factor is not None:
-        return of_rows(linear.factor, options).swapaxes(0, 1)
+        return of_rows(linear.factor, options)
     x_alone = problem._replace(y=jnp.zeros((problem.x.shape[0], 1), settings.dtype))
     source = measure(samples_of(x_alone, settings.fit_intercept, machine), machine)
-    return with_factors(source, options, lambda factor, options: of_rows(_shared(factor), options)).swapaxes(0, 1)
+    return with_factors(source, options, lambda factor, options: of_rows(_shared(factor), options))
 
 
 def _shared(factor: Factor) -> Factor:

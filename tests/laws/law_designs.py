@@ -1,10 +1,10 @@
 """Problems as users make them, in the shape and type that a way asks for."""
 
+import itertools
+import os
 from typing import NamedTuple
 
 import numpy as np
-from hypothesis import Phase, given, seed, settings
-from hypothesis import strategies as st
 
 from laws.ways import OUTPUTS
 
@@ -62,8 +62,7 @@ TWISTS = (None, "offsets", "outliers", "units")
 # Each set of options compiles a program, so there are few.
 OPTIONS = ("plain", "intercept", "weights", "weights and ridge")
 
-seeds = st.integers(0, 2**32 - 1)
-all_options = st.sampled_from(OPTIONS)
+seeds = range(2**32)
 
 
 def _finished(way, x, y, options, weights, ridge):
@@ -104,9 +103,11 @@ class Recipe(NamedTuple):
         return _finished(way, x, y, self.options, weights, 10 ** random.uniform(-14, 2))
 
 
-recipes = st.builds(
-    Recipe, st.sampled_from([family.__name__ for family in FAMILIES]), st.sampled_from(TWISTS), all_options, seeds
-)
+recipes = [
+    Recipe(family.__name__, twist, options, 1000 * k + at)
+    for k in range(8)
+    for at, (family, twist, options) in enumerate(itertools.product(FAMILIES, TWISTS, OPTIONS))
+]
 
 
 def tame(way, seed, options):
@@ -126,20 +127,24 @@ def tied(way, seed, options):
     return tame(way, seed, options)._replace(x=x.astype(way.dtype)), rank
 
 
-def for_all(examples, **strategies):
-    """Make a test of `law(way, **drawn)`. Seeds do not shrink to anything simpler, so no time goes on that."""
+def for_all(examples, **choices):
+    """Make a test of `law(way, **drawn)`, with each argument drawn from its sequence of choices.
+
+    Hypothesis would mix in constants from whichever modules are loaded, so its draws differ between workers.
+    """
 
     def decorate(law):
         def test(way):
-            @seed(0)
-            @settings(max_examples=max(4, int(examples * way.effort)), phases=[Phase.generate])
-            @given(st.fixed_dictionaries(strategies))
-            def holds(drawn):
-                law(way, **drawn)
+            random = np.random.default_rng(int(os.environ.get("LAW_SEED", 0)))
+            for _ in range(max(4, int(examples * way.effort))):
+                drawn = {name: values[random.integers(len(values))] for name, values in choices.items()}
+                try:
+                    law(way, **drawn)
+                except AssertionError as error:
+                    error.add_note(f"for {drawn}")
+                    raise
 
-            holds()
-
-        test.__name__, test.__doc__ = law.__name__, law.__doc__
+        test.__name__, test.__doc__, test.law = law.__name__, law.__doc__, law
         return test
 
     return decorate

@@ -3,17 +3,16 @@
 import jax
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 from reference import aligned, assert_close, largest_array, lstsq
 
 from jaxmlr import Status
-from laws.law_designs import all_options, for_all, seeds, tame, tied
+from laws.law_designs import OPTIONS, for_all, seeds, tame, tied
 from laws.law_judge import Judge
 from laws.ways import OUTPUTS
 
 
 @pytest.mark.needs("direct")
-@for_all(12, seed=seeds, options=all_options)
+@for_all(12, seed=seeds, options=OPTIONS)
 def test_law_8_the_arrays_are_the_callers_again(way, seed, options):
     problem = tame(way, seed, options)
     arrays = {name: aligned(a) for name, a in problem._asdict().items() if isinstance(a, np.ndarray)}
@@ -32,7 +31,7 @@ def test_law_8_the_arrays_are_the_callers_again(way, seed, options):
     np.testing.assert_array_equal(np.asarray(predictions)[:, :OUTPUTS], want.predictions)
 
 
-@for_all(30, seed=seeds, options=st.sampled_from(["plain", "intercept", "weights"]))
+@for_all(30, seed=seeds, options=["plain", "intercept", "weights"])
 def test_law_9_ties_go_to_the_smallest_coefficients(way, seed, options):
     problem, rank = tied(way, seed, options)
     model, values = way.solve(problem), np.linalg.svd(Judge(way, problem).u.astype(float), compute_uv=False)
@@ -54,9 +53,9 @@ def test_law_9_the_intercept_is_never_penalised(way, seed):
 @for_all(
     30,
     seed=seeds,
-    options=all_options,
-    name=st.sampled_from(["x", "y", "weights"]),
-    value=st.sampled_from([np.nan, np.inf, -np.inf]),
+    options=OPTIONS,
+    name=["x", "y", "weights"],
+    value=[np.nan, np.inf, -np.inf],
 )
 def test_law_9_a_bad_value_spoils_just_what_it_touches(way, seed, options, name, value):
     problem = tame(way, seed, "weights" if name == "weights" else options)
@@ -74,7 +73,7 @@ def test_law_9_a_bad_value_spoils_just_what_it_touches(way, seed, options, name,
 
 
 @pytest.mark.needs("status")
-@for_all(8, seed=seeds, value=st.sampled_from([np.nan, np.inf, 3e38]))
+@for_all(8, seed=seeds, value=[np.nan, np.inf, 3e38])
 def test_law_9_a_sample_of_weight_zero_touches_nothing(way, seed, value):
     problem = tame(way, seed, "weights")
     x, y = (np.where(problem.weights[:, None] > 0, a, way.dtype(value)) for a in (problem.x, problem.y))
@@ -85,7 +84,7 @@ def test_law_9_a_sample_of_weight_zero_touches_nothing(way, seed, value):
 
 
 @pytest.mark.needs("status")
-@for_all(6, seed=seeds, level=st.sampled_from([0, 0.1, -3e7]))
+@for_all(6, seed=seeds, level=[0, 0.1, -3e7])
 def test_law_9_nothing_to_explain_has_no_r2(way, seed, level):
     problem = tame(way, seed, "weights")
     problem.y[:, 0] = level

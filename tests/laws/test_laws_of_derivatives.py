@@ -6,7 +6,6 @@ import functools
 import jax
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 from reference import assert_close
 
 from laws.law_designs import for_all, recipes, seeds, tame
@@ -41,7 +40,7 @@ def pullback(way):
 
 
 @pytest.mark.needs("traceable", "native")
-@for_all(12, seed=seeds, field=st.sampled_from(list(FIELDS)), y_unit=st.sampled_from([1.0, 2.0**-40, 2.0**40]))
+@for_all(12, seed=seeds, field=list(FIELDS), y_unit=[1.0, 2.0**-40, 2.0**40])
 def test_law_6_a_derivative_is_right_or_it_raises(way, seed, field, y_unit):
     problem, random = tame(way, seed, "weights"), np.random.default_rng(seed)
     point = [a.astype(float) for a in (problem.x, problem.y, problem.weights)]
@@ -97,7 +96,7 @@ def test_law_6_the_derivative_in_y_is_the_fit_of_the_change(way, recipe):
 
 
 @pytest.mark.needs("status")
-@for_all(20, recipe=recipes, scale=st.sampled_from([1, 0, -2]), shift=st.sampled_from([0, 100]))
+@for_all(20, recipe=recipes, scale=[1, 0, -2], shift=[0, 100])
 def test_law_7_predict_follows_the_fields(way, recipe, scale, shift):
     problem = recipe.make(way)
     result = way.result(problem)

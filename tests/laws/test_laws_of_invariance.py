@@ -2,14 +2,13 @@
 
 import numpy as np
 import pytest
-from hypothesis import strategies as st
 from reference import assert_close, lstsq
 
 from jaxmlr import Status
-from laws.law_designs import all_options, for_all, recipes, seeds, tame
+from laws.law_designs import OPTIONS, for_all, recipes, seeds, tame
 from laws.law_judge import Judge, assert_at_most, norms
 
-shares = st.sampled_from([-1, -0.5, -0.1, 0.1, 0.5, 1])
+shares = [-1, -0.5, -0.1, 0.1, 0.5, 1]
 
 
 def unit(way, share):
@@ -30,7 +29,7 @@ def assert_same(way, got, want, y, y_unit=1.0, weight_unit=1.0, x_units=1.0):
         np.testing.assert_array_equal((got.rank, got.status), (want.rank, want.status))
 
 
-@for_all(12, seed=seeds, options=all_options)
+@for_all(12, seed=seeds, options=OPTIONS)
 def test_law_4_every_way_agrees_with_a_loop_over_the_outputs(way, seed, options):
     problem = tame(way, seed, options)
     model = way.solve(problem)
@@ -39,7 +38,7 @@ def test_law_4_every_way_agrees_with_a_loop_over_the_outputs(way, seed, options)
     assert_same(way, model, loop, problem.y)
 
 
-@for_all(40, recipe=recipes, factor=st.sampled_from([0, 1e-12, 1e12, np.nan]))
+@for_all(40, recipe=recipes, factor=[0, 1e-12, 1e12, np.nan])
 def test_law_4_no_output_changes_another(way, recipe, factor):
     problem = recipe.make(way)
     y = problem.y.copy()
@@ -56,20 +55,20 @@ def test_law_4_no_output_changes_another(way, recipe, factor):
     assert_at_most(moved[0], limit[0], "the change in the first output's predictions")
 
 
-@for_all(16, seed=seeds, options=all_options, share=shares)
+@for_all(16, seed=seeds, options=OPTIONS, share=shares)
 def test_law_5_the_units_of_y_do_not_matter(way, seed, options, share):
     problem, factor = tame(way, seed, options), unit(way, share)
     assert_same(way, way.solve(problem._replace(y=factor * problem.y)), way.solve(problem), problem.y, y_unit=factor)
 
 
-@for_all(16, seed=seeds, options=st.sampled_from(["weights", "weights and ridge"]), share=shares)
+@for_all(16, seed=seeds, options=["weights", "weights and ridge"], share=shares)
 def test_law_5_the_scale_of_the_weights_does_not_matter(way, seed, options, share):
     problem, factor = tame(way, seed, options), unit(way, share)
     scaled = problem._replace(weights=factor * problem.weights, ridge=float(factor) * problem.ridge)
     assert_same(way, way.solve(scaled), way.solve(problem), problem.y, weight_unit=factor)
 
 
-@for_all(16, seed=seeds, options=st.sampled_from(["plain", "intercept", "weights"]), share=shares)
+@for_all(16, seed=seeds, options=["plain", "intercept", "weights"], share=shares)
 def test_law_5_the_units_of_a_column_do_not_matter(way, seed, options, share):
     problem, (d, n) = tame(way, seed, options), way.shape
     # Below full rank the smallest solution depends on the units, unless all the columns change alike.
@@ -79,7 +78,7 @@ def test_law_5_the_units_of_a_column_do_not_matter(way, seed, options, share):
 
 
 @pytest.mark.needs("status")
-@for_all(6, seed=seeds, options=st.sampled_from(["plain", "intercept", "weights"]), sign=st.sampled_from([-1, 1]))
+@for_all(6, seed=seeds, options=["plain", "intercept", "weights"], sign=[-1, 1])
 def test_law_5_coefficients_out_of_range_are_invalid(way, seed, options, sign):
     problem, factor = tame(way, seed, options), unit(way, 1.6 * sign)
     model = way.solve(problem._replace(x=problem.x / factor, y=problem.y * np.array([factor, 1, 1], way.dtype)))
@@ -88,7 +87,7 @@ def test_law_5_coefficients_out_of_range_are_invalid(way, seed, options, sign):
 
 
 @pytest.mark.needs("status")
-@for_all(4, seed=seeds, options=all_options)
+@for_all(4, seed=seeds, options=OPTIONS)
 def test_law_5_an_error_out_of_range_is_infinite_beside_right_coefficients(way, seed, options):
     problem, factor = tame(way, seed, options), unit(way, 2)
     plain, scaled = way.solve(problem), way.solve(problem._replace(y=factor * problem.y))

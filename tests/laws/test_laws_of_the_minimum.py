@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxmlr import Status
-from laws.law_designs import all_options, for_all, recipes, seeds, tame
+from laws.law_designs import OPTIONS, for_all, recipes, seeds, tame
 from laws.law_judge import LONG, Judge, assert_at_most, assert_minimises, norms
 
 
@@ -58,7 +58,7 @@ def test_law_3_ok_means_accurate(way, recipe):
 
 
 @pytest.mark.needs("status")
-@for_all(8, seed=seeds, options=all_options)
+@for_all(8, seed=seeds, options=OPTIONS)
 def test_law_3_a_tame_problem_has_its_true_rank_and_status(way, seed, options):
     problem = tame(way, seed, options)
     model, judge = way.solve(problem), Judge(way, problem)

@@ -1,0 +1,75 @@
+"""Designs that break a law only in rare draws, or only at a size that the table of ways leaves out."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from laws import test_laws_of_derivatives as derivatives
+from laws import test_laws_of_the_minimum as minimum
+from laws.law_designs import Problem, Recipe
+from laws.law_judge import Judge
+from laws.ways import WAYS
+
+import jaxmlr
+
+pytestmark = pytest.mark.slow
+
+ACCURATE = minimum.test_law_3_ok_means_accurate.law
+DERIVATIVE = derivatives.test_law_6_the_derivative_in_y_is_the_fit_of_the_change.law
+RIDGE = "weights and ridge"
+CASES = {
+    "a null space beside weak directions": (
+        ACCURATE,
+        "streamed-float64",
+        None,
+        ("radial_bumps", "outliers", RIDGE, 260256),
+    ),
+    "a pedestal without an intercept": (ACCURATE, "streamed-float64", None, ("correlated", None, "plain", 60000)),
+    "long runs of residuals": (ACCURATE, "fit-float64", (20_000, 20), ("lags", "outliers", RIDGE, 248127)),
+    "longer runs": (ACCURATE, "fit-float64", (220_000, 20), ("random_features", "offsets", "plain", 936442)),
+    "empty levels beside a tie": (ACCURATE, "many_outputs-float64", None, ("dummies", None, RIDGE, 844926)),
+    "a projection near the rank test": (
+        ACCURATE,
+        "many_outputs-float64",
+        None,
+        ("correlated", None, "intercept", 489604),
+    ),
+    "a loose fit beside a close one": (
+        ACCURATE,
+        "many_outputs-float32",
+        None,
+        ("correlated", "offsets", "plain", 495439),
+    ),
+    "wide data in uneven units": (DERIVATIVE, "wide-float32", None, ("lags", "units", "plain", 513222)),
+    "wide powers": (DERIVATIVE, "wide-float32", None, ("unit_polynomial", None, "plain", 0)),
+}
+
+
+def way_named(name):
+    return next(way for way in WAYS if way.id == name)
+
+
+@pytest.mark.parametrize(("law", "name", "shape", "recipe"), CASES.values(), ids=list(CASES))
+def test_the_law_holds(law, name, shape, recipe):
+    way = way_named(name)
+    with jax.enable_x64(way.x64):
+        law(dataclasses.replace(way, shape=shape or way.shape), Recipe(*recipe))
+
+
+@pytest.mark.parametrize("ridge", [1e-3, 1])
+def test_wide_smooth_features_under_a_ridge_keep_their_digits(ridge, x64):
+    t = np.linspace(0, 1, 20)[:, None]
+    x, y = np.exp(-(((t - np.linspace(0, 1, 24)[None]) / 0.3) ** 2)), np.sin(7 * t)
+    want = np.linalg.solve(x.T @ x + ridge * np.eye(24), x.T @ y).T
+    np.testing.assert_allclose(jaxmlr.fit(x, y, ridge=ridge).coef, want, atol=1e-9)
+
+
+def test_a_summary_of_few_timestamps_and_their_interactions_reaches_the_least_error():
+    random = np.random.default_rng(2)
+    milliseconds, groups = 1.7e12 + 3.6e6 * np.arange(20)[:, None], np.eye(3)[random.integers(0, 3, 20)]
+    x = np.c_[milliseconds, groups, groups * milliseconds, random.normal(size=(20, 17))].astype(np.float32)
+    y = (x[:, -1:] + random.normal(size=(20, 1))).astype(np.float32)
+    judge = Judge(way_named("merged-float32"), Problem(x, y, True, ridge=1e-3))
+    coef = np.asarray(jaxmlr.summarize(x, y).fit(fit_intercept=True, ridge=1e-3).coef)
+    assert judge.objective(coef) <= 1.01 * judge.objective(judge.exact_fit())
