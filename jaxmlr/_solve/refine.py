@@ -60,9 +60,11 @@ def always_corrects(source: Source, options: Options) -> bool:
 def _corrected(source: Source, factor: Factor, coef: Array, options: Options) -> Model:
     """Newton's method. One step is enough, unless it removes most of the error and may have left more to remove."""
     unit, ridges, eps = unit_of_y(factor.norms), options.ridges, options.precision.working
-    has_no_spare_digits = options.precision.refines or isinstance(source, FactoredSource)
-    inflation = _inflation(factor) if has_no_spare_digits and factor.columns.samples is None else 0
-    exactly = inflation > 4  # a step magnifies the rounding of its sums by κ², where QR does by κ
+    inflation: Array | float = 0.0
+    exactly: Array | bool = False
+    if (options.precision.refines or isinstance(source, FactoredSource)) and factor.columns.samples is None:
+        inflation = squares(factor.norms.x[:, None] * factor.columns.mix).sum(1).max()  # κ², to within a factor of n
+        exactly = _needs_exact_slope(source.moments, factor, coef / unit[:, None], inflation, ridges)
 
     def advance(state: tuple[Model, Array, Array]) -> tuple[Model, Array, Array]:
         model, unfinished, count = state
@@ -85,9 +87,14 @@ def _corrected(source: Source, factor: Factor, coef: Array, options: Options) ->
     return lax.while_loop(goes_on, advance, (start, jnp.ones(len(coef), bool), jnp.int32(0)))[0]
 
 
-def _inflation(factor: Factor) -> Array:
-    """The largest variance inflation factor among the inputs, which is κ² to within a factor of n."""
-    return squares(factor.norms.x[:, None] * factor.columns.mix).sum(1).max()
+def _needs_exact_slope(moments: Moments, factor: Factor, coef: Array, inflation: Array, ridges: Array) -> Array:
+    """Whether plain sums of the residuals could cost `coef`, in y's unit, more than the ε κ |a| that QR loses.
+
+    A step magnifies their rounding to ε κ² |r| / √d, times up to 25 where residuals share a sign for long runs.
+    """
+    explained = (factor.gains(ridges) * squares(factor.targets / unit_of_y(factor.norms)).T).sum(1)
+    loss = 64**2 * inflation * jnp.abs(1 - explained) / moments.sample_count
+    return ((loss > squares(coef * factor.norms.x).sum(1)) & (factor.norms.y > 0)).any()
 
 
 def newton_step(factor: Factor, residuals: Residuals, coef: Array, ridges: Array) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from jaxmlr._jax.bits import pack, split
 from jaxmlr._jax.dtypes import is_single, real_dtype
 from jaxmlr._jax.linalg import column_norms, one_if_zero, zero_if_bad
 from jaxmlr._moments.moments import Moments
+from jaxmlr._moments.scatter import GRAM_ROUNDINGS
 from jaxmlr._solve.factor import Factor
 from jaxmlr._solve.options import Goal, Options, Settings
 from jaxmlr._solve.refine import Model
@@ -89,7 +90,8 @@ def report(solved: Solved) -> Solution:
     level = moments.y_origin + (moments.y_mean + bias + coef @ (from_origin - moments.x_mean))
     intercept = (moments.y_origin - coef @ moments.x_origin) + (moments.y_mean + bias - coef @ moments.x_mean)
 
-    r2 = jnp.where(factor.norms.y > 0, 1 - (residual_norm / factor.norms.y) ** 2, jnp.nan)
+    of_centring = jnp.sqrt(GRAM_ROUNDINGS * options.precision.working * moments.weight) * jnp.abs(moments.y_mean)
+    r2 = jnp.where(factor.norms.y > of_centring, 1 - (residual_norm / factor.norms.y) ** 2, jnp.nan)
     r2 = jnp.where((r2 < 0) & (r2 > -(options.precision.working**0.5)), 0, r2)  # two roundings of the same sum
 
     valid = moments.valid_outputs(factor.norms) & options.valid & _is_in_range(solved, intercept, level)
