@@ -94,7 +94,8 @@ def _needs_exact_slope(moments: Moments, factor: Factor, coef: Array, inflation:
     """
     explained = (factor.gains(ridges) * squares(factor.targets / unit_of_y(factor.norms)).T).sum(1)
     loss = 64**2 * inflation * jnp.abs(1 - explained) / moments.sample_count
-    return ((loss > squares(coef * factor.norms.x).sum(1)) & (factor.norms.y > 0)).any()
+    size = jnp.minimum(squares(coef * factor.norms.x).sum(1), 1)  # QR often spares terms that only cancel
+    return ((loss > size) & (factor.norms.y > 0)).any()
 
 
 def newton_step(factor: Factor, residuals: Residuals, coef: Array, ridges: Array) -> tuple[Array, Array]:
