@@ -19,7 +19,7 @@ ACCURATE = minimum.test_law_3_ok_means_accurate.law
 DERIVATIVE = derivatives.test_law_6_the_derivative_in_y_is_the_fit_of_the_change.law
 RIDGE = "weights and ridge"
 CASES = {
-    "a null space beside weak directions": (
+    "weak directions": (
         ACCURATE,
         "streamed-float64",
         None,
@@ -29,13 +29,13 @@ CASES = {
     "long runs of residuals": (ACCURATE, "fit-float64", (20_000, 20), ("lags", "outliers", RIDGE, 248127)),
     "longer runs": (ACCURATE, "fit-float64", (220_000, 20), ("random_features", "offsets", "plain", 936442)),
     "empty levels beside a tie": (ACCURATE, "many_outputs-float64", None, ("dummies", None, RIDGE, 844926)),
-    "a projection near the rank test": (
+    "nearly deficient": (
         ACCURATE,
         "many_outputs-float64",
         None,
         ("correlated", None, "intercept", 489604),
     ),
-    "a loose fit beside a close one": (
+    "loose beside close": (
         ACCURATE,
         "many_outputs-float32",
         None,
@@ -73,3 +73,30 @@ def test_a_summary_of_few_timestamps_and_their_interactions_reaches_the_least_er
     judge = Judge(way_named("merged-float32"), Problem(x, y, True, ridge=1e-3))
     coef = np.asarray(jaxmlr.summarize(x, y).fit(fit_intercept=True, ridge=1e-3).coef)
     assert judge.objective(coef) <= 1.01 * judge.objective(judge.exact_fit())
+
+
+@pytest.mark.parametrize("twist", ["nothing", "a repeated sample", "a weight of zero"])
+def test_wide_gradients_under_a_light_ridge_keep_their_digits(twist):
+    random = np.random.default_rng(0)
+    x, x_new, x_step = (100 * random.normal(size=(3, 20, 60))).astype(np.float32)
+    y, weights, weights_step = random.uniform(0.5, 2, (3, 20)).astype(np.float32)
+    if twist == "a repeated sample":
+        x[1], y[1], x_step[1] = x[0], y[0], x_step[0]
+    if twist == "a weight of zero":
+        weights[2] = weights_step[2] = 0
+    kept = (weights > 0) & ((np.arange(20) != 1) | (twist != "a repeated sample"))
+
+    def by_the_dual(x, weights, ridge):
+        weights = (weights + (np.arange(20) == 0) * weights[~kept].sum())[kept]
+        x_mean, y_mean = (weights @ a[kept] / weights.sum() for a in (x, y))
+        u = x[kept] - x_mean
+        dual = np.linalg.solve(u @ u.T + np.diag(ridge / weights) + 1e4, y[kept] - y_mean)
+        return (((x_new - x_mean) @ (dual @ u) + y_mean) ** 2).sum()
+
+    def loss(x, weights, ridge):
+        return (jaxmlr.fit(x, y, weights=weights, ridge=ridge, fit_intercept=True).predict(x_new) ** 2).sum()
+
+    point, steps = (x, weights, np.float32(0.01)), (x_step, weights_step, np.float32(1))
+    for at, gradient in enumerate(jax.grad(loss, (0, 1, 2))(*point)):
+        moved = [a.astype(float) + 1e-30j * steps[k].astype(float) * (k == at) for k, a in enumerate(point)]
+        np.testing.assert_allclose(np.vdot(gradient, steps[at]), by_the_dual(*moved).imag / 1e-30, rtol=1e-3)

@@ -64,3 +64,20 @@ class Sums(NamedTuple):
     xx: Array
     xy: Array
     yy: Array
+
+
+class Slopes(NamedTuple):
+    """Weighted sums over the residuals r = (v - A u - b) · scale of a model, whose lines are Aᵀ, b and the scales.
+
+    A route to them is given `lengths` (n + 1,), which bound every partial sum, and a flag that asks for exact
+    products. Heads are whole multiples of a step that the lengths set, so those of any samples add up exactly.
+
+    Attributes:
+        heads: (m, n + 1) most of Σ w r [ū 1].
+        tails: (m, n + 1) the rest.
+        errors: (m,) Σ w |r|².
+    """
+
+    heads: Array
+    tails: Array
+    errors: Array

@@ -8,6 +8,7 @@ import os
 
 import jax
 
+from jaxmlr._backends.cpu import processor
 from jaxmlr._backends.cuda import card
 from jaxmlr._jax.blocks import even_size
 from jaxmlr._jax.machine import Machine
@@ -20,6 +21,7 @@ MAPPED_BYTES = 1 << 27  # a larger file is never read whole, since memory may be
 BATCHES_IN_FLIGHT = 2  # one on the device while the next is fetched
 
 _STREAM_BYTES = 1 << 25  # large enough to hide a launch, and small beside any memory
+FEWEST_CPU_KERNEL_ELEMENTS = 1 << 16  # below this the solve takes most of the time, and XLA alone compiles soonest
 _FEWEST_KERNEL_ELEMENTS = 1 << 20  # below this the time goes into launches, and plain XLA compiles soonest
 _FEWEST_DIGIT_SAMPLES = 1024  # below this, recombining the products costs more than the digits save
 _FEWEST_KERNEL_ELIMINATIONS = 256  # from here cuSOLVER's batched Cholesky costs more than the products did
@@ -56,6 +58,27 @@ def route(d: int, n: int, m: int, is_real_single: bool, machine: Machine) -> Rou
         return Route.XLA
     # Up to two tiles across, float64 products keep up with the memory.
     return Route.DIGITS_THEN_TILES if is_long and n > 128 else Route.TILES
+
+
+def uses_cpu_kernel(d: int, n: int, m: int, machine: Machine) -> bool:
+    if machine.platform != "cpu" or not machine.has_float64 or machine.is_exported:
+        return False
+    is_large = machine.members * d * (n + m) >= FEWEST_CPU_KERNEL_ELEMENTS and d >= 16
+    # Every thread keeps all the sums, twice. Where those are many, XLA's threads divide them instead.
+    fits_in_scratch = m <= 1024 and processor.cores() * n * (n + m) <= 1 << 25
+    return is_large and fits_in_scratch and processor.current() is not None
+
+
+def threads_and_slabs(problems: int, d: int, n: int, m: int) -> tuple[int, int]:
+    """The threads of a CPU kernel, and the slabs of each problem. Starting a thread costs about 2^20 products."""
+    threads = max(1, min(processor.cores(), problems * d * (n + 16) * (n + m) >> 22))
+    slabs = max(1, threads // max(problems, 1))
+    return min(threads, max(problems, 1) * slabs), slabs
+
+
+def samples_per_panel(n: int, m: int) -> int:
+    """A narrow panel stays in the first cache. A wide one cannot, and is deep so that the sums are seldom visited."""
+    return 64 if n + m <= 512 else 128
 
 
 def cholesky(n: int, is_float64: bool, machine: Machine) -> Cholesky:

@@ -3,11 +3,14 @@
 import functools
 from collections.abc import Callable
 
+from jax import Array
+
 from jaxmlr._backends import plan
-from jaxmlr._backends.contract import Samples, Sums
+from jaxmlr._backends.contract import Samples, Slopes, Sums
+from jaxmlr._backends.cpu import processor
 from jaxmlr._backends.cuda.digits import digit_sums
 from jaxmlr._backends.cuda.tiles import tile_sums
-from jaxmlr._backends.xla import xla_sums
+from jaxmlr._backends.xla import xla_slopes, xla_sums
 from jaxmlr._jax.bits import Packed
 from jaxmlr._jax.dtypes import is_complex, is_single
 from jaxmlr._jax.machine import Machine
@@ -22,8 +25,28 @@ ROUTES: dict[plan.Route, Callable[[Samples, Machine], Sums]] = {
 
 def cross_products(samples: Samples, machine: Machine) -> Sums:
     """The Sums of this device's samples, by the fastest route that meets the contract."""
+    if _has_cpu_kernel(samples, machine):
+        from jaxmlr._backends.cpu.launch import kernel_sums
+
+        return kernel_sums(samples, machine)
     is_real_single = all(is_single(a.dtype) and not is_complex(a.dtype) for a in (samples.x, samples.y))
     route = plan.route(*samples.shape, is_real_single, machine)
     if route is not plan.Route.XLA and isinstance(samples.weights, Packed):
         samples = samples._replace(weights=samples.weights.astype(machine.widest))
     return ROUTES[route](samples, machine)
+
+
+def residual_products(
+    samples: Samples, model: Array, lengths: Array, exactly: Array | bool, machine: Machine
+) -> Slopes:
+    """The Slopes of this device's samples, likewise."""
+    if _has_cpu_kernel(samples, machine):
+        from jaxmlr._backends.cpu.launch import kernel_slopes
+
+        return kernel_slopes(samples, model, lengths, exactly, machine)
+    return xla_slopes(samples, model, lengths, exactly, machine)
+
+
+def _has_cpu_kernel(samples: Samples, machine: Machine) -> bool:
+    dtypes = (values.dtype for values in samples[:3] if values is not None)
+    return all(map(processor.can_read, dtypes)) and plan.uses_cpu_kernel(*samples.shape, machine)

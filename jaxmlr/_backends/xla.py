@@ -1,13 +1,13 @@
-"""Cross products in plain XLA: widen one cache-sized block of samples at a time, and multiply."""
+"""Sums over the samples in plain XLA: widen one cache-sized block of samples at a time, and multiply."""
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmlr._backends import plan
-from jaxmlr._backends.contract import Samples, Sums
-from jaxmlr._backends.samples import root_weigh, sum_over_samples
-from jaxmlr._jax.blocks import Index, map_blocks
-from jaxmlr._jax.linalg import squares
+from jaxmlr._backends.contract import Samples, Slopes, Sums
+from jaxmlr._backends.samples import counted, root_weigh, sum_over_samples, weigh
+from jaxmlr._jax.blocks import Index, map_blocks, take_block
+from jaxmlr._jax.linalg import round_to, split_product, squares, zero_if_bad
 from jaxmlr._jax.machine import Machine
 
 
@@ -24,6 +24,31 @@ def xla_sums(samples: Samples, machine: Machine) -> Sums:
     of_x = _products(samples.outputs(0, 1), machine, gram=True)
     y, yx, yy = map_blocks(output_block, m, outputs)
     return Sums(of_x.x, y, of_x.xx, yx.T, yy)
+
+
+def xla_slopes(samples: Samples, model: Array, lengths: Array, exactly: Array | bool, machine: Machine) -> Slopes:
+    _, n, m = samples.shape
+    size, bits = plan.outputs_per_pass(m, machine), jnp.finfo(machine.widest).nmant - 7  # seven bits to spare
+    if exactly is not False and plan.always_sums_exactly(*samples.shape, machine):
+        exactly = True
+
+    def output_block(start: Index) -> Slopes:
+        lines = take_block(model, start, size, axis=1)
+
+        def term(u: Array, v: Array, w: Array | None) -> Slopes:
+            # x is cleaned and not masked, so that outputs with their own weights still share one matrix product.
+            u = u if w is None else zero_if_bad(u)
+            r = counted((v - u @ lines[:n] - lines[n]) * lines[n + 1], w)
+            weighed = weigh(r, w)
+            # Residuals often share a sign for long runs, so their own sum is always split.
+            sums = split_product(weighed.T, u.conj(), exactly), _split_sum(weighed)
+            head, tail = map(jnp.column_stack, zip(*sums, strict=True))
+            coarse = round_to(head, lengths, bits)
+            return Slopes(coarse, (head - coarse) + tail, (weighed * r.conj()).real.sum(0))
+
+        return sum_over_samples(term, samples.outputs(start, size), machine, short_sums=True)
+
+    return map_blocks(output_block, m, size)
 
 
 def as_laid_out(matrix: Array, outputs: int) -> Array:
@@ -56,3 +81,9 @@ def _products(samples: Samples, machine: Machine, gram: bool) -> Sums:
 def _mirror(tiles: list[list[Array]]) -> Array:
     """The Hermitian matrix with these tiles in its lower triangle."""
     return jnp.block([[*left, *(below[i].conj().T for below in tiles[i + 1 :])] for i, left in enumerate(tiles)])
+
+
+def _split_sum(values: Array) -> tuple[Array, Array]:
+    """Two terms of `values.sum(0)`, of which the first has no rounding and the second is small."""
+    head = round_to(values, jnp.abs(values).max(0), jnp.finfo(values.dtype).nmant - len(values).bit_length() - 1)
+    return head.sum(0), (values - head).sum(0)

@@ -21,12 +21,14 @@ class Machine(NamedTuple):
         has_float64: whether to compute in float64.
         members: how many problems an enclosing `vmap` runs side by side.
         sample_axes: the mesh axes over which the samples are sharded.
+        is_exported: whether the program must run in a process that lacks our machine code.
     """
 
     platform: str
     has_float64: bool = True
     members: int = 1
     sample_axes: tuple[str, ...] = ()
+    is_exported: bool = False
 
     @property
     def widest(self) -> np.dtype:

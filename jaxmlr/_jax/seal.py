@@ -119,6 +119,7 @@ def _lower(platform: str, context: mlir.LoweringRuleContext, *operands: object, 
     ledger.mappings += MAPPINGS_OF_A_SEALED_CALL
     avals_in, avals_out = plain(context.avals_in), plain(context.avals_out)
     machine = machines.machine_for(platform, [aval.dtype for aval in avals_in + avals_out])
+    machine = machine._replace(is_exported=context.module_context.lowering_parameters.for_export)
     context = context.replace(avals_in=avals_in, avals_out=avals_out)
     with _inside(machine):  # some lowering rules trace again
         return mlir.lower_fun(functools.partial(_run, machine, body))(context, *operands)

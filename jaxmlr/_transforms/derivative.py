@@ -35,7 +35,6 @@ from jaxmlr._transforms.batch import Method, Solver
 from jaxmlr._transforms.linearisation import (
     Linearisation,
     Sides,
-    carries_residual,
     in_weight_units,
     report_for_derivative,
     solve_conditions,
@@ -113,9 +112,17 @@ class _Scaled(NamedTuple):
         values = self.visible(values)
         return values - self.total(values) / self.weight() if self.settings.fit_intercept else values
 
-    def residual(self, coef: Array, v: Array | int) -> Array:
-        """(d, m) W (v - X a), centred."""
-        return self.weigh(self.centre(v - self.u @ coef.T))
+    def residual(self, coef: Array, known: Array | None) -> Array:
+        """(d, m) r = v - X a, up to a constant if centred. Its value comes from the `known` (m, d) √w r, if any."""
+        r = self.v - self.u @ coef.T
+        if known is None:
+            return r
+        weights = 1.0 if self.weights is None else self.weights
+        value = jnp.where(weights > 0, known.T / jnp.sqrt(weights), self.centre(r))
+        return lax.stop_gradient(value) + (r - lax.stop_gradient(r))
+
+    def weigh_centred(self, values: Array) -> Array:
+        return self.weigh(self.centre(values))
 
     def correlate(self, weighed: Array) -> Array:
         """Xᴴ weighed, with X centred: from (d, m) to (m, n)."""
@@ -126,14 +133,14 @@ class _Scaled(NamedTuple):
 
     def conditions(self, coef: Array, multiplier: Array, residual: Array) -> Array:
         """(2, m, n) the slope and the span above, before they are projected."""
-        fitted = self.weigh(self.centre(self.u @ multiplier.T / self.x_unit))
-        span = coef - self.correlate(fitted) / self.x_unit[:, None]
+        fixed = self._replace(weights=lax.stop_gradient(self.weights))  # they do not turn the span of the samples
+        span = coef - self.correlate(fixed.weigh_centred(self.u @ multiplier.T / self.x_unit)) / self.x_unit[:, None]
         return jnp.stack([self.ridge * coef - self.correlate(residual), span])
 
     def jacobian(self, unknowns: Sides) -> Sides:
         """The linear system that `solve_conditions` solves."""
         (coef, multiplier), carried = unknowns
-        residual = self.residual(coef, 0)
+        residual = -self.weigh_centred(self.u @ coef.T)
         return Sides(self.conditions(coef, multiplier, residual if carried is None else residual + carried), carried)
 
 
@@ -162,14 +169,17 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
 
     def sides(inputs: Inputs) -> Sides:
         data = scaled(inputs)
-        if carries_residual(problem, settings):
-            fixed = at_point.residual(coef, at_point.v)
-            return Sides(-data.conditions(coef, linear.multiplier, fixed), data.residual(coef, data.v))
-        return Sides(-data.conditions(coef, linear.multiplier, data.residual(coef, data.v)))
+        moving, fixed = (part.weigh_centred(part.residual(coef, linear.residual)) for part in (data, at_point))
+        if linear.residual is None:
+            return Sides(-data.conditions(coef, linear.multiplier, moving))
+        # Since ridge · a = Xᴴ W r, a change in the ridge can be carried by the residual too.
+        growth = jnp.where(by_ridge, data.ridge.T / jnp.where(by_ridge, at_point.ridge.T, 1), 0)
+        data = data._replace(ridge=jnp.where(by_ridge[:, None], at_point.ridge, data.ridge))
+        return Sides(-data.conditions(coef, linear.multiplier, fixed), moving - growth * fixed)
 
     def results(inputs: Inputs, coef: Array) -> Inputs:
         data = scaled(inputs)
-        residual = data.v - data.u @ coef.T
+        residual = data.residual(coef, linear.residual)
         error, total = (data.total(squares(data.centre(values))) for values in (residual, data.v))
         values = {"error": error, "r2": -error / one_if_zero(total)}
         if origin is not None and centre is not None:

@@ -19,7 +19,8 @@ from jaxmlr._jax.linalg import one_if_zero, zero_if_bad
 from jaxmlr._jax.machine import Machine
 from jaxmlr._jax.seal import restore, sealed, stow
 from jaxmlr._moments.origin import samples_of
-from jaxmlr._moments.source import measure
+from jaxmlr._moments.scatter import Root
+from jaxmlr._moments.source import is_wide, measure
 from jaxmlr._solve.factor import Factor
 from jaxmlr._solve.options import Options, Settings
 from jaxmlr._solve.report import Solution, Solved, narrow, report
@@ -38,6 +39,7 @@ class Linearisation(NamedTuple):
         x_unit: (1|m,) the scale by which G z is kept in range.
         is_settled: (m,) whether a ridge settles the dropped directions.
         interpolates: (m,) whether the samples are independent, so that no change in them can raise the rank.
+        residual: (m, d) √w r in these units, if the solve held it with more digits than the results can give it.
         factor: (1|m, ...), stowed. None for several ridges, which may need several factors; those are made again.
     """
 
@@ -47,6 +49,7 @@ class Linearisation(NamedTuple):
     x_unit: Array
     is_settled: Array
     interpolates: Array
+    residual: Array | None
     factor: Factor | None
 
 
@@ -73,8 +76,19 @@ def report_for_derivative(solved: Solved) -> tuple[Solution, Linearisation]:
         x_unit[None],
         jnp.broadcast_to(factor.is_settled_by(options.ridges), m),
         jnp.broadcast_to(interpolates, m),
+        _residual(solved, y_unit * jnp.sqrt(weight_unit)),
         stow(_shared(factor)) if len(options.ridges) == 1 else None,
     )
+
+
+def _residual(solved: Solved, unit: Array) -> Array | None:
+    """Wide data leaves a residual that is far smaller than y, and the derivative divides it by the ridge."""
+    scatter, settings = solved.moments.scatter, solved.options.settings
+    if not (isinstance(scatter, Root) and is_single(settings.dtype)):
+        return None
+    if not is_wide(*scatter.x.shape, settings.fit_intercept, solved.options.machine):
+        return None
+    return zero_if_bad(narrow((scatter.y.T - solved.model.coef @ scatter.x.T) / unit[:, None], settings))
 
 
 def in_weight_units(values: Numbers, unit: Array, settings: Settings) -> Array:
@@ -95,17 +109,12 @@ class Sides(NamedTuple):
 
     Attributes:
         residual: (d, m) a change in the weighted residual, whose product with X is still to be added to the slope.
+            That is left to the working type for wide data, where the inverse magnifies rounding by the spread of
+            the columns' units, and by the reciprocal of the ridge.
     """
 
     conditions: Array
     residual: Array | None = None
-
-
-def carries_residual(problem: Problem, settings: Settings) -> bool:
-    """Whether that product needs the working type. The inverse magnifies its rounding by the condition number, which
-    for wide data includes the spread of the columns' units.
-    """
-    return is_single(settings.dtype) and problem.x.shape[0] <= problem.x.shape[1] and not settings.sample_axes
 
 
 @sealed(_CONSTANT)

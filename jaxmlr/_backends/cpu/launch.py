@@ -1,0 +1,77 @@
+"""The way from JAX into a CPU kernel, and the rule that carries it through `vmap`."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxmlr._backends import plan
+from jaxmlr._backends.contract import Samples, Slopes, Sums
+from jaxmlr._backends.cpu import native, processor
+from jaxmlr._backends.cpu.panel import Form, Stored
+from jaxmlr._backends.cpu.slopes import SlopesKernel
+from jaxmlr._backends.cpu.sums import SumsKernel
+from jaxmlr._jax.linalg import power_of_two
+from jaxmlr._jax.machine import Machine
+from jaxmlr._jax.unstable import custom_vmap
+
+
+def kernel_sums(samples: Samples, machine: Machine) -> Sums:
+    _, n, m = samples.shape
+    sums = _launch(SumsKernel(_form(samples)), samples)
+    x, y = (None, None) if samples.x_origin is None else (sums[-2, :n], sums[-2, n : n + m])
+    return Sums(x, y, sums[:n, :n], sums[:n, n : n + m], sums[-1, n : n + m])
+
+
+def kernel_slopes(samples: Samples, model: Array, lengths: Array, exactly: Array | bool, machine: Machine) -> Slopes:
+    (_, n, m), kernel = samples.shape, SlopesKernel(_form(samples))
+    lines = np.r_[:n, kernel.half - 1]
+    anchors = jnp.concatenate([lengths[:n], jnp.ones(kernel.half - 1 - n), lengths[n:]])
+    model = jnp.pad(model, ((0, 0), (0, kernel.shape[1] - m)))
+    sums = _launch(kernel, samples, model, 1.5 * 64 * power_of_two(anchors), jnp.asarray(exactly, jnp.int64))[:, :m]
+    return Slopes(sums[lines].T, sums[kernel.half + lines].T, sums[-1])
+
+
+def _form(samples: Samples) -> Form:
+    (_, n, m), target = samples.shape, processor.current()
+    assert target is not None
+    x, y = Stored(n, np.dtype(samples.x.dtype)), Stored(m, np.dtype(samples.y.dtype))
+    weights = None if samples.weights is None else Stored(1, np.dtype(samples.weights.dtype))
+    return Form(x, y, weights, plan.samples_per_panel(n, m), target)
+
+
+def _launch(kernel: native.Kernel, samples: Samples, *own: Array) -> Array:
+    """The kernel's sums for one problem."""
+    d, n, m = samples.shape
+
+    @custom_vmap
+    def run(*operands: Array) -> Array:
+        """Each operand leads with an axis for the problems, of length 1 if they share it."""
+        (problems,) = jnp.broadcast_shapes(*(operand.shape[:1] for operand in operands))
+        threads, slabs = plan.threads_and_slabs(problems, d, n, m)
+        table = np.concatenate([native.Schedule(threads, slabs, problems, d), *map(_place, operands)])
+        shapes = (problems, *kernel.shape), (threads, native.scratch_per_thread(kernel))
+        results = [jax.ShapeDtypeStruct(shape, np.float64) for shape in shapes]
+        return jax.ffi.ffi_call(native.target(kernel, len(operands)), results)(table, *operands)[0]
+
+    @run.def_vmap
+    def run_batch(size: int, batched: list[bool], *operands: Array) -> tuple[Array, bool]:
+        operands = tuple(a if is_batched else a[None] for a, is_batched in zip(operands, batched, strict=True))
+        lead = jnp.broadcast_shapes(*(operand.shape[:2] for operand in operands))
+
+        def flat(operand: Array) -> Array:
+            own = (1, 1) if operand.shape[:2] == (1, 1) else lead
+            return jnp.broadcast_to(operand, own + operand.shape[2:]).reshape(math.prod(own), *operand.shape[2:])
+
+        return run(*map(flat, operands)).reshape(*lead, *kernel.shape), True
+
+    origin = jnp.zeros(n + m) if samples.x_origin is None else jnp.concatenate(samples[3:])
+    weights = jnp.zeros(1) if samples.weights is None else samples.weights
+    return run(*(leaf[None] for leaf in jax.tree.leaves((samples.x, samples.y, weights, origin, own))))[0]
+
+
+def _place(operand: Array) -> native.Place:
+    per_problem, per_sample = (operand.dtype.itemsize * math.prod(operand.shape[axis:]) for axis in (1, 2))
+    return native.Place(0, per_problem * (len(operand) > 1), per_sample, 0)

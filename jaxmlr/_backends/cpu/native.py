@@ -1,0 +1,186 @@
+"""From a kernel to machine code that XLA calls: sharing the work among threads, and XLA's calling convention.
+
+A kernel's operands are a schedule, x, y, the weights, the origins, and then its own. Its results are its sums, and
+scratch for each thread. The schedule is a table of words: see `Schedule`, which a `Place` for each operand follows.
+"""
+
+import ctypes
+import functools
+import hashlib
+import threading
+from typing import NamedTuple, Protocol
+
+import jax
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from jaxmlr._backends.cpu.code import INT, INT32, POINTER, Code, Matrix, Value
+from jaxmlr._backends.cpu.panel import Form, Slab, add_into, clear
+from jaxmlr._backends.cpu.processor import Processor
+
+# Positions, in words, within the structures of XLA's ffi/api/c_api.h, whose major version fixes them.
+_FRAME_EXTENSION, _FRAME_OPERANDS, _FRAME_RESULTS, _BUFFER_DATA = 1, 9, 14, 3
+_EXTENSION_METADATA, _METADATA_VERSION, _METADATA_TRAITS = 3, 3, 4
+_API_VERSION = 0 | 3 << 32  # major and minor
+
+
+class Kernel(Protocol):
+    """A pass over the samples whose sums add up across slabs."""
+
+    @property
+    def form(self) -> Form: ...
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def scratch(self) -> int: ...
+    def emit(self, slab: Slab, operands: list[Value], result: Value, scratch: Value) -> None: ...
+    def finish(self, result: Value) -> None: ...
+
+
+class Schedule(NamedTuple):
+    """Each problem's samples are cut into `slabs`. If those are several, each has a thread to itself."""
+
+    threads: int
+    slabs: int
+    problems: int
+    samples: int
+
+
+class Place(NamedTuple):
+    """Where an operand lies, in bytes: at `address`, or if that is zero in XLA's buffer."""
+
+    address: int
+    per_problem: int
+    per_sample: int
+    per_column: int
+
+
+def scratch_per_thread(kernel: Kernel) -> int:
+    """The kernel's own, after room for a slab's sums."""
+    return kernel.shape[0] * kernel.shape[1] + kernel.scratch
+
+
+class _Frame:
+    """What XLA has passed."""
+
+    def __init__(self, frame: Value, kernel: Kernel) -> None:
+        self.code, self.frame, self.kernel = frame.code, frame, kernel
+        self.size, self.lanes = kernel.shape[0] * kernel.shape[1], kernel.form.processor.lanes
+        self.table = self._buffer(_FRAME_OPERANDS, 0)
+        self.threads, self.slabs, self.problems, self.samples = map(self.table.word, range(len(Schedule._fields)))
+
+    def _buffer(self, field: int, index: int) -> Value:
+        return self.frame.word(field, POINTER).word(index, POINTER).word(_BUFFER_DATA, POINTER)
+
+    def operand(self, index: int, problem: Value) -> tuple[Value, Value, Value]:
+        """Its start, and the bytes to the next sample and to the next column."""
+        place = self.table + 8 * (len(Schedule._fields) + index * len(Place._fields))
+        start = place.word(0, POINTER).where(place.word(0).compare("!=", 0), self._buffer(_FRAME_OPERANDS, index + 1))
+        return start + problem * place.word(1), place.word(2), place.word(3)
+
+    def result(self, problem: Value) -> Value:
+        return self._buffer(_FRAME_RESULTS, 0) + problem * (8 * self.size)
+
+    def scratch(self, thread: Value) -> Value:
+        return self._buffer(_FRAME_RESULTS, 1) + thread * (8 * scratch_per_thread(self.kernel))
+
+
+def _emit_thread(code: Code, kernel: Kernel, operands: int) -> None:
+    """Work through one thread's slabs. The argument is a job: the frame, the thread's number, and its handle."""
+    frame, thread, form = _Frame(code.argument.word(0, POINTER), kernel), code.argument.word(1), kernel.form
+    items, scratch = frame.problems * frame.slabs, frame.scratch(thread)
+    clear(scratch + 8 * frame.size, kernel.scratch, frame.lanes)  # padding is multiplied too, and must not be slow
+    for item in code.range(items * thread // frame.threads, items * (thread + 1) // frame.threads):
+        problem, part = item // frame.slabs, item % frame.slabs
+        first, stop = (frame.samples * at // frame.slabs for at in (part, part + 1))
+        places = [frame.operand(index, problem) for index in range(operands)]
+        x, y, weights = (
+            stored and Matrix(start + first * stride, stride, stored.dtype, step if stored.is_strided else None)
+            for (start, stride, step), stored in zip(places, form[:3], strict=False)
+        )
+        slab = Slab(code, form, x, y, weights, Matrix(places[3][0], 0), stop - first)
+        sums = frame.result(problem).where(part.compare("==", 0), scratch)
+        clear(sums, frame.size, frame.lanes)
+        kernel.emit(slab, [start for start, *_ in places[4:]], sums, scratch + 8 * frame.size)
+        with code.when(frame.slabs.compare("==", 1)):
+            kernel.finish(sums)
+
+
+def _emit_handler(code: Code, kernel: Kernel, thread: ir.Function) -> None:
+    """Start the threads afresh, so that calls from several threads, or from a forked child, share nothing."""
+    with code.when(code.argument.word(_FRAME_EXTENSION).compare("!=", 0)):  # XLA only asks for our version
+        metadata = code.argument.word(_FRAME_EXTENSION, POINTER).word(_EXTENSION_METADATA, POINTER)
+        (metadata + 8 * _METADATA_VERSION).store(code.index(_API_VERSION))
+        (metadata + 8 * _METADATA_TRAITS).store(Value(code, INT32(0)))
+        code.builder.ret(POINTER(None))
+
+    frame, null = _Frame(code.argument, kernel), Value(code, POINTER(None))
+    jobs, work = code.words(frame.threads * 3), code.address_of(thread)
+    for number in code.range(0, frame.threads):
+        for word, value in enumerate((code.argument, number, code.index(0))):
+            (jobs + number * 24 + 8 * word).store(value)
+    for job in (jobs + number * 24 for number in code.range(1, frame.threads)):
+        with code.when(code.call("pthread_create", INT32, job + 16, null, work, job).compare("!=", 0)):
+            (job + 16).store(code.index(0))
+    for job in (jobs + number * 24 for number in code.range(0, frame.threads)):
+        with code.when(job.word(2).compare("==", 0)):  # our own, and any for which no thread could be had
+            code.call(thread.name, POINTER, job)
+        with code.when(job.word(2).compare("!=", 0)):
+            code.call("pthread_join", INT32, job.word(2, INT), null)
+
+    with code.when(frame.slabs.compare(">", 1)):
+        for problem in code.range(0, frame.problems):
+            for part in code.range(1, frame.slabs):
+                add_into(frame.result(problem), frame.scratch(problem * frame.slabs + part), frame.size, frame.lanes)
+            kernel.finish(frame.result(problem))
+
+
+def machine_code(kernel: Kernel, operands: int, name: str) -> bytes:
+    """An object file for the kernel's processor, whose function `name` is an XLA handler."""
+    module, machine = ir.Module(), _target_machine(kernel.form.processor)
+    with Code(module, f"{name}_thread") as thread:
+        _emit_thread(thread, kernel, operands)
+    with Code(module, name) as handler:
+        _emit_handler(handler, kernel, thread.function)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    parsed = llvm.parse_assembly(str(module), llvm.create_context())
+    # The loops are already as they should be, and LLVM's whole pipeline would take several times as long.
+    passes = llvm.create_new_module_pass_manager()
+    for name in ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate"):
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
+    return machine.emit_object(parsed)
+
+
+_lock = threading.Lock()
+_targets: set[str] = set()
+
+
+def target(kernel: Kernel, operands: int) -> str:
+    """The name under which XLA knows the kernel. It is the same in every run, so programs can be kept on disk."""
+    name = f"jaxmlr_{type(kernel).__name__}_{hashlib.sha256(repr(kernel).encode()).hexdigest()[:24]}"
+    with _lock:
+        if name not in _targets:
+            engine = _engine()
+            engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code(kernel, operands, name)))
+            engine.finalize_object()
+            handler = ctypes.cast(engine.get_function_address(name), ctypes.CFUNCTYPE(None))
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            _targets.add(name)
+    return name
+
+
+def _target_machine(processor: Processor) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(processor.triple).create_target_machine(
+        processor.name, processor.features, opt=2, jit=True
+    )
+
+
+@functools.cache
+def _engine() -> llvm.ExecutionEngine:
+    """It holds every kernel, at a few kilobytes each, since XLA cannot be made to forget a target."""
+    llvm.initialize_native_target()
+    machine = llvm.Target.from_default_triple().create_target_machine()
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)

@@ -1,0 +1,140 @@
+"""What the kernels share: widening a block of samples into a panel in cache, and multiplying it in register tiles."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmlr._backends.cpu.code import Code, Index, Matrix, Value, Variable
+from jaxmlr._backends.cpu.processor import Processor
+
+ACROSS = 3  # the vectors in a line of a tile
+CACHE_LINE = 64
+
+
+class Stored(NamedTuple):
+    """How the caller keeps x, y or the weights."""
+
+    columns: int
+    dtype: np.dtype
+    is_strided: bool = False  # whether a sample's entries lie apart, as in Fortran order
+
+
+class Form(NamedTuple):
+    """All that a kernel is compiled for. `depth` is the number of samples in a panel."""
+
+    x: Stored
+    y: Stored
+    weights: Stored | None
+    depth: int
+    processor: Processor
+
+    def padded(self, count: int) -> int:
+        return -(-count // self.processor.lanes) * self.processor.lanes
+
+
+def line_length(count: int) -> int:
+    """Room for `count` numbers in an odd number of cache lines, so that a column does not evict itself."""
+    return 8 * (-(-count // 8) | 1)
+
+
+class Slab(NamedTuple):
+    """One thread's share of one problem: `count` samples. `origin` is (1, n + m)."""
+
+    code: Code
+    form: Form
+    x: Matrix
+    y: Matrix
+    weights: Matrix | None
+    origin: Matrix
+    count: Value
+
+    def weight(self, sample: Value) -> Value:
+        return self.code.full(1, 1) if self.weights is None else self.weights.load(sample, 0, 1)
+
+    def widen(self, first: Value, count: Value, panel: Matrix, y_column: int, factors: Matrix, weigh: bool) -> None:
+        """Fill the panel with [u v]: zero where the (count, 1) `factors` are not positive; times them if `weigh`."""
+        code, lanes, n = self.code, self.form.processor.lanes, self.form.x.columns
+        for source, stored, origin, target in (
+            (self.x, self.form.x, self.origin, panel),
+            (self.y, self.form.y, self.origin.corner(0, n), panel.corner(0, y_column)),
+        ):
+            if stored.is_strided:
+                places = ((i, *part) for part in code.vectors(stored.columns, lanes) for i in code.range(0, count))
+            else:
+                places = ((i, *part) for i in code.range(0, count) for part in code.vectors(stored.columns, lanes))
+            for i, j, width in places:
+                values = source.load(first + i, j, width) - origin.load(0, j, width)
+                if self.weights is not None:
+                    factor = factors.load(i, 0, 1).spread(width)
+                    values = (values * factor if weigh else values).where(factor.compare(">", 0), 0)
+                target.store(i, j, values)
+
+    def prefetcher(self, first: Value, steps: int) -> Callable[[], None]:
+        """To call about `steps` times for each sample of a block, so that the next one arrives in the meantime."""
+        sources = [(self.x, self.form.x), (self.y, self.form.y)]
+        cursors = [
+            (Variable(source.address(first + self.form.depth, 0)), -(-stored.columns * stored.dtype.itemsize // steps))
+            for source, stored in sources
+            if not stored.is_strided
+        ]
+
+        def prefetch() -> None:
+            for cursor, advance in cursors:
+                for offset in range(0, min(advance, 4 * CACHE_LINE), CACHE_LINE):
+                    (cursor.value + offset).prefetch()
+                cursor.value += advance
+
+        return prefetch
+
+
+def strips(code: Code, first: Index, stop: int, lanes: int) -> Iterator[tuple[Value, int]]:
+    """The first column and the number of vectors of each strip of tiles. `stop` and `first` are whole vectors."""
+    for column in code.range(first, stop, ACROSS * lanes):
+        vectors = ((code.index(stop) - column) // lanes).at_most(ACROSS)
+        counts = {min(ACROSS, (stop - at) // lanes) for at in range(first, stop, ACROSS * lanes)}
+        yield from ((column, count) for count in code.cases(vectors, sorted(counts)))
+
+
+class Tile(NamedTuple):
+    """Sums of products that stay in registers: `height` lines of `vectors` vectors."""
+
+    code: Code
+    height: int
+    vectors: int
+    lanes: int
+
+    def filled(self, initial: Callable[[int], Value] | None = None) -> dict[tuple[int, int], Variable]:
+        """A variable for each line and first column: zero, or `initial(line)`."""
+        lines = [self.code.full(self.lanes, 0) if initial is None else initial(h) for h in range(self.height)]
+        return {(h, v * self.lanes): Variable(lines[h]) for h in range(self.height) for v in range(self.vectors)}
+
+    def factors(
+        self, left: Matrix, right: Matrix, length: Index, each_step: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[tuple[int, int], Value, Value]]:
+        """For leftᵀ · right: each place in the tile, and the two vectors whose product belongs there."""
+        for k in self.code.range(0, length):
+            each_step()
+            rights = [right.load(k, v * self.lanes, self.lanes) for v in range(self.vectors)]
+            for h in range(self.height):
+                factor = left.load(k, h, 1).spread(self.lanes)
+                yield from (((h, v * self.lanes), factor, other) for v, other in enumerate(rights))
+
+    def product(
+        self, left: Matrix, right: Matrix, length: Index, each_step: Callable[[], None] = lambda: None
+    ) -> dict[tuple[int, int], Value]:
+        """leftᵀ · right over their first `length` lines."""
+        sums = self.filled()
+        for place, a, b in self.factors(left, right, length, each_step):
+            sums[place].value = a.math("fma", b, sums[place].value)
+        return {place: total.value for place, total in sums.items()}
+
+
+def clear(start: Value, length: int, lanes: int) -> None:
+    for at, width in start.code.vectors(length, lanes):
+        Matrix(start, 0).store(0, at, start.code.full(width, 0))
+
+
+def add_into(total: Value, part: Value, length: int, lanes: int) -> None:
+    for at, width in total.code.vectors(length, lanes):
+        Matrix(total, 0).add(0, at, Matrix(part, 0).load(0, at, width))
