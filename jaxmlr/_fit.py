@@ -31,8 +31,9 @@ from jaxmlr._solve.factor import Factor
 from jaxmlr._solve.factorize import factorize
 from jaxmlr._solve.options import Options, Settings
 from jaxmlr._solve.refine import refine
-from jaxmlr._solve.report import Solved
+from jaxmlr._solve.report import Solution, Solved
 from jaxmlr._transforms.entry import transformed
+from jaxmlr._transforms.in_place import in_a_usual_length, reads_in_place, solve_in_place
 from jaxmlr._transforms.sharding import Layout, layout_of
 from jaxmlr._transforms.stowed import solve_stowed
 from jaxmlr._transforms.stream import measure_in_batches, should_stream
@@ -57,7 +58,10 @@ def solve_row(factor: Factor, target: Array, ridge: Array) -> Array:
 @program
 def _fit(problem: Problem, *, settings: Settings, layout: Layout | None) -> Fit:
     problem, one_output = checked(problem)
-    solution = transformed(solve_rows, settings, layout)(problem)
+    return _fit_of(transformed(solve_rows, settings, layout)(problem), one_output)
+
+
+def _fit_of(solution: Solution, one_output: bool) -> Fit:
     return Fit._of(solution, one_output, total_error=solution.rows.error.sum(-1))  # E_MLR = Σ_k E_LR(a_k)
 
 
@@ -136,7 +140,12 @@ def _fit_data(data: Data, fit_intercept: bool, ridge: ArrayLike, rcond: ArrayLik
         checked_ridge(*options, data.check()[0].y.shape[-1])  # before a long read
         moments = measure_in_batches(data, settings)
         return fit_moments(moments, *options, settings=settings, one_output=data.y.ndim == 1)._finished(data.labels)
-    problem = data.problem(ridge, rcond)
+    if not reads_in_place(data, settings, ridge, rcond):
+        problem = data.problem(ridge, rcond)
+    elif result := solve_in_place(solve_rows, _fit_of, data, settings, ridge, rcond):
+        return result._finished(data.labels)
+    else:
+        problem = in_a_usual_length(data, ridge, rcond)
     return _fit(problem, settings=settings, layout=layout_of(problem))._finished(data.labels)
 
 
@@ -145,5 +154,4 @@ def fit_moments(
     moments: Moments, ridge: Numbers | None, rcond: Numbers | None, *, settings: Settings, one_output: bool
 ) -> Fit:
     """The Fit to samples of which only stowed moments are left."""
-    solution = solve_stowed(solve_rows, moments, ridge, rcond, settings)
-    return Fit._of(solution, one_output, solution.rows.error.sum(-1))
+    return _fit_of(solve_stowed(solve_rows, moments, ridge, rcond, settings), one_output)

@@ -16,6 +16,7 @@ from jaxmlr._results import Fit
 from jaxmlr._solve.options import Goal, Settings
 from jaxmlr._solve.report import Solution
 from jaxmlr._transforms.entry import transformed
+from jaxmlr._transforms.in_place import in_a_usual_length, reads_in_place, solve_in_place
 from jaxmlr._transforms.sharding import Layout, layout_of
 
 
@@ -66,7 +67,13 @@ def infer(x: ArrayLike, y: ArrayLike, *, fit_intercept: bool = False, weights: A
     """
     data = read_data(x, y, weights)
     require_real("infer", x=data.x, y=data.y)
-    problem, settings = data.problem(), Settings.of(data, fit_intercept, Goal.STANDARD_ERRORS)
+    settings = Settings.of(data, fit_intercept, Goal.STANDARD_ERRORS)
+    if not reads_in_place(data, settings):
+        problem = data.problem()
+    elif result := solve_in_place(solve_rows, inference_of, data, settings):
+        return result._finished(data.labels)
+    else:
+        problem = in_a_usual_length(data)
     return _infer(problem, settings=settings, layout=layout_of(problem))._finished(data.labels)
 
 

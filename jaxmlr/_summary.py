@@ -28,13 +28,14 @@ from jaxmlr._inputs.problem import (
 from jaxmlr._jax.batching import over_problems
 from jaxmlr._jax.bits import Numbers, Packed, checksum, pack, to_host
 from jaxmlr._jax.dtypes import deserved_dtype, is_single, result_dtype
-from jaxmlr._jax.programs import program
+from jaxmlr._jax.programs import is_eager_on_host, program
 from jaxmlr._jax.unstable import Tracer
 from jaxmlr._moments.moments import Moments
 from jaxmlr._results import Fit, storage
 from jaxmlr._results.storage import Kind
 from jaxmlr._solve.options import Goal, Settings
 from jaxmlr._solve.quadratic import stowed_errors
+from jaxmlr._transforms.in_place import in_a_usual_length
 from jaxmlr._transforms.sharding import Layout, layout_of
 from jaxmlr._transforms.stowed import measure_stowed, merge_stowed, solve_stowed
 
@@ -205,6 +206,9 @@ def summarize(x: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None) -
         [2.0]
     """
     data = read_data(x, y, weights)
+    if isinstance(data.x, np.ndarray) and data.x.ndim == 2 and is_eager_on_host(*data[:3]):
+        data.check()
+        return summarize_problem(in_a_usual_length(data), data)
     return summarize_problem(data.problem(), data)
 
 

@@ -60,13 +60,16 @@ def route(d: int, n: int, m: int, is_real_single: bool, machine: Machine) -> Rou
     return Route.DIGITS_THEN_TILES if is_long and n > 128 else Route.TILES
 
 
-def uses_cpu_kernel(d: int, n: int, m: int, machine: Machine) -> bool:
+def has_cpu_kernel(n: int, m: int, machine: Machine) -> bool:
     if machine.platform != "cpu" or not machine.has_float64 or machine.is_exported:
         return False
-    is_large = machine.members * d * (n + m) >= FEWEST_CPU_KERNEL_ELEMENTS and d >= 16
     # Every thread keeps all the sums, twice. Where those are many, XLA's threads divide them instead.
-    fits_in_scratch = m <= 1024 and processor.cores() * n * (n + m) <= 1 << 25
-    return is_large and fits_in_scratch and processor.current() is not None
+    return m <= 1024 and processor.cores() * n * (n + m) <= 1 << 25 and processor.current() is not None
+
+
+def uses_cpu_kernel(d: int, n: int, m: int, machine: Machine) -> bool:
+    """Within a program. With a handful of samples, clearing and storing the sums costs more than forming them."""
+    return d >= 16 and machine.members * d * (n + m) >= FEWEST_CPU_KERNEL_ELEMENTS and has_cpu_kernel(n, m, machine)
 
 
 def threads_and_slabs(problems: int, d: int, n: int, m: int) -> tuple[int, int]:
@@ -246,3 +249,14 @@ def samples_per_batch(sample_bytes: int, n: int) -> int:
 def padded_length(d: int) -> int:
     """Odd batches of a stream are padded to a power of two, so that few lengths compile."""
     return max(1024, 1 << (d - 1).bit_length())
+
+
+def is_worth_padding(elements: int, d: int) -> bool:
+    """For an eager call: whether the padded samples cost little beside the second that a new length compiles for."""
+    return d > 0 and elements * padded_length(d) <= d << 21
+
+
+def samples_per_prediction(k: int, n: int, m: int) -> int:
+    """Host arrays are predicted in blocks that stay in cache, and whose lengths are few."""
+    least, most = (1 << 14) // (n + m), max(256, (1 << 20) // (n + m))
+    return 1 << (max(1, least, min(k, most)) - 1).bit_length()

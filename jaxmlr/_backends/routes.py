@@ -1,13 +1,15 @@
 """The one way into the routes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+import numpy as np
 from jax import Array
 
 from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples, Slopes, Sums
 from jaxmlr._backends.cpu import processor
+from jaxmlr._backends.cpu.layout import Borrowed
 from jaxmlr._backends.cuda.digits import digit_sums
 from jaxmlr._backends.cuda.tiles import tile_sums
 from jaxmlr._backends.xla import xla_slopes, xla_sums
@@ -25,7 +27,7 @@ ROUTES: dict[plan.Route, Callable[[Samples, Machine], Sums]] = {
 
 def cross_products(samples: Samples, machine: Machine) -> Sums:
     """The Sums of this device's samples, by the fastest route that meets the contract."""
-    if _has_cpu_kernel(samples, machine):
+    if _uses_cpu_kernel(samples, machine):
         from jaxmlr._backends.cpu.launch import kernel_sums
 
         return kernel_sums(samples, machine)
@@ -40,13 +42,19 @@ def residual_products(
     samples: Samples, model: Array, lengths: Array, exactly: Array | bool, machine: Machine
 ) -> Slopes:
     """The Slopes of this device's samples, likewise."""
-    if _has_cpu_kernel(samples, machine):
+    if _uses_cpu_kernel(samples, machine):
         from jaxmlr._backends.cpu.launch import kernel_slopes
 
         return kernel_slopes(samples, model, lengths, exactly, machine)
     return xla_slopes(samples, model, lengths, exactly, machine)
 
 
-def _has_cpu_kernel(samples: Samples, machine: Machine) -> bool:
-    dtypes = (values.dtype for values in samples[:3] if values is not None)
-    return all(map(processor.can_read, dtypes)) and plan.uses_cpu_kernel(*samples.shape, machine)
+def can_borrow(d: int, n: int, m: int, dtypes: Iterable[np.dtype], machine: Machine) -> bool:
+    """Whether host arrays of these types are best read where they lie."""
+    is_readable = plan.has_cpu_kernel(n, m, machine) and all(map(processor.can_read, dtypes))
+    return is_readable and not plan.projects_outputs(d, n, m, machine)
+
+
+def _uses_cpu_kernel(samples: Samples, machine: Machine) -> bool:
+    is_readable = all(processor.can_read(values.dtype) for values in samples[:3] if values is not None)
+    return isinstance(samples.x, Borrowed) or (is_readable and plan.uses_cpu_kernel(*samples.shape, machine))

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
-from jaxmlr._jax.unstable import Tracer
+from jaxmlr._jax.unstable import Tracer, eval_context, get_opaque_trace_state
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,6 +39,9 @@ class _Ledger:
 
 
 ledger = _Ledger()
+
+with eval_context():
+    _UNTRANSFORMED = get_opaque_trace_state()
 
 
 @contextlib.contextmanager
@@ -81,15 +85,26 @@ def program(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
+def is_eager_on_host(*values: object) -> bool:
+    """Whether a program on these values runs now, on the CPU, and leaves its results where JAX puts any new array."""
+    if get_opaque_trace_state() != _UNTRANSFORMED or jax.default_backend() != "cpu":
+        return False
+    arrays = (value for value in values if isinstance(value, jax.Array))
+    return not any(isinstance(array, Tracer) or array.committed for array in arrays)
+
+
 def aligned_copy(values: np.ndarray, dtype: np.dtype | None = None, length: int | None = None) -> np.ndarray:
     """A private copy of `values`, with its first axis padded to `length` with zeros."""
-    shape, dtype = (length or len(values), *values.shape[1:]), values.dtype if dtype is None else dtype
-    size = int(np.prod(shape)) * dtype.itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    copy = memory[start : start + size].view(dtype).reshape(shape)
+    copy = aligned_empty((length or len(values), *values.shape[1:]), values.dtype if dtype is None else dtype)
     copy[: len(values)], copy[len(values) :] = values, 0
     return copy
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def _is_borrowed(leaf: object) -> bool:

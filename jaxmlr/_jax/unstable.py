@@ -1,12 +1,12 @@
 """Every name that JAX does not promise to keep. When a release moves one, this is the file to mend."""
 
-from jax.core import ShapedArray, Tracer
+from jax.core import ShapedArray, Tracer, eval_context
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.experimental.layout import Layout as MemoryLayout
 from jax.experimental.layout import with_layout_constraint
 from jax.extend.backend import get_backend
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
@@ -20,7 +20,9 @@ __all__ = [
     "ad",
     "batching",
     "custom_vmap",
+    "eval_context",
     "get_backend",
+    "get_opaque_trace_state",
     "mlir",
     "with_layout_constraint",
     "zero_from_primal",

@@ -16,10 +16,12 @@ from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.scatter import Gram, Root
 
 
-def gram_moments(samples: Samples, machine: Machine, sums: Sums | None = None) -> Moments:
-    """Moments with a Gram, which holds the normal equations; from `sums` if this device's are already known."""
+def gram_moments(
+    samples: Samples, machine: Machine, sums: Sums | None = None, totals: tuple[Array, Array] | None = None
+) -> Moments:
+    """Moments with a Gram, which holds the normal equations; from this device's `sums`, or the `totals`, if known."""
     sums = machine.add_shards(cross_products(samples, machine) if sums is None else sums)
-    weight, count = _totals(samples, machine)
+    weight, count = totals or _totals(samples, machine)
     gram = Gram(sums.xx, sums.xy, sums.yy)
     if sums.x is None or sums.y is None:
         return Moments.about_zero(weight, count, gram)

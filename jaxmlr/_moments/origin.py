@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmlr._backends import plan
@@ -15,6 +16,8 @@ from jaxmlr._jax.blocks import Index, fold_blocks, take_block
 from jaxmlr._jax.dtypes import is_single
 from jaxmlr._jax.linalg import round_to, zero_if_bad
 from jaxmlr._jax.machine import Machine
+
+_HEAVY = 0.25  # the share of the largest weight, low enough that evenly spread weights mostly have it
 
 
 def samples_of(
@@ -109,7 +112,7 @@ def _heavy_samples(weights: Numbers, machine: Machine) -> tuple[Array, Array]:
         return fold_blocks(step, initial, d, size)
 
     def heavy(w: Array) -> Array:
-        return w if w.dtype == bool else w >= heaviest / 4  # wide enough that evenly spread weights mostly qualify
+        return w if w.dtype == bool else w >= _HEAVY * heaviest
 
     top, bottom = jnp.zeros(k, jnp.uint32), jnp.full(k, d - 1, jnp.uint32)
     heaviest = extreme(jnp.max, lambda w, _: w, jnp.zeros(k, machine.widest))
@@ -117,3 +120,15 @@ def _heavy_samples(weights: Numbers, machine: Machine) -> tuple[Array, Array]:
     last = extreme(jnp.max, lambda w, i: jnp.where(heavy(w), i, top), top)
     middle = extreme(jnp.min, lambda w, i: jnp.where(heavy(w) & (i >= first + (last - first) // 2), i, last), last)
     return heaviest, jnp.stack([first, middle, last])
+
+
+def heavy_samples_on_host(d: int, weights: np.ndarray | None) -> tuple[float, int, list[int]]:
+    """The same three samples, after the total weight (NaN if one is invalid) and the number of samples that count."""
+    if weights is None:
+        return d, d, [0, d // 2, d - 1]
+    with np.errstate(all="ignore"):
+        weight = float(weights.sum(dtype=np.float64)) if weights.min() >= 0 else np.nan
+        heavy = weights >= np.float64(_HEAVY * float(weights.max()))
+    first, last = int(heavy.argmax()), d - 1 - int(heavy[::-1].argmax())
+    middle = (first + last) // 2
+    return weight, int(np.count_nonzero(weights != 0)), [first, middle + int(heavy[middle:].argmax()), last]

@@ -48,6 +48,14 @@ class TallSource(Source):
         return measure_magnitudes(self.samples, self.machine)
 
 
+class BorrowedSource(TallSource):
+    """Samples that only the CPU's kernels can read. Whatever needs more of them is left to another program."""
+
+    def magnitudes(self) -> Array:
+        """As large as can be, so that no square out of range is trusted."""
+        return jnp.full(sum(self.samples.shape[1:]), jnp.finfo(self.machine.widest).max)
+
+
 class WideSource(Source):
     """Fewer samples than inputs, which are their own Root.
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from typing import Any, Self
 
 import jax
@@ -13,8 +15,9 @@ from jax.typing import ArrayLike
 from jaxmlr._inputs.arrays import accept
 from jaxmlr._inputs.frames import Labels, check_labels, read_table
 from jaxmlr._inputs.problem import drop_outputs
+from jaxmlr._jax.programs import is_eager_on_host
 from jaxmlr._jax.unstable import Tracer
-from jaxmlr._results.predict import Anchor, predict
+from jaxmlr._results.predict import Anchor, in_blocks, predict
 from jaxmlr._solve.report import Rows, Solution, Status
 
 
@@ -67,8 +70,12 @@ class Fit:
         table = read_table("x", x)
         check_labels("x", table.labels, self._labels, "the x that was fitted")
         fields = accept("coef", self.coef), accept("intercept", self.intercept), self._anchor
-        is_as_traced = vars(self).get("_is_as_traced", False)
-        return predict(*fields, accept("x", table.values), depth=np.ndim(self.total_error), is_as_traced=is_as_traced)
+        depth, is_as_traced = np.ndim(self.total_error), vars(self).get("_is_as_traced", False)
+        model = functools.partial(predict, *fields, depth=depth, is_as_traced=is_as_traced)
+        is_one_table = isinstance(table.values, np.ndarray) and table.values.shape[1:] == fields[0].shape[-1:]
+        if is_one_table and depth == 0 and is_eager_on_host(*jax.tree.leaves(fields)):
+            return in_blocks(model, np.asarray(table.values), math.prod(fields[0].shape[:-1]))
+        return model(accept("x", table.values))
 
     @classmethod
     def _of(cls, solution: Solution, one_output: bool, total_error: Array, **more: Any) -> Self:

@@ -1,15 +1,20 @@
 """Predictions that follow a Fit's public fields, and are as accurate as the fit however large the offset of x."""
 
+from collections.abc import Callable
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmlr._backends import plan
+from jaxmlr._inputs.arrays import accept, device_dtype
 from jaxmlr._inputs.problem import drop_outputs
 from jaxmlr._jax.bits import Numbers, minus
 from jaxmlr._jax.dtypes import result_dtype
 from jaxmlr._jax.linalg import zero_if_bad
 from jaxmlr._jax.machine import Machine
-from jaxmlr._jax.programs import program
+from jaxmlr._jax.programs import aligned_copy, aligned_empty, program
 from jaxmlr._jax.seal import sealed
 
 # A rounded intercept cannot absorb a large offset. So a Fit also keeps the mean of x (..., 1|m, terms, n), the
@@ -55,6 +60,21 @@ def predict(
     # from wider arithmetic, and only the derivative from the results' own.
     exact = _widely(*lax.stop_gradient((a, centre, level, x)), dtype=dtype)
     return _with_value(exact, _about_own_centres(a, centre, level, x, dtype))
+
+
+def in_blocks(model: Callable[[Numbers], Array], x: np.ndarray, m: int) -> Array:
+    """`model(x)` for a host array (k, n), in padded blocks, so that few lengths compile and x is not copied whole."""
+    size = plan.samples_per_prediction(len(x), x.shape[1], m)
+
+    def block(start: int) -> np.ndarray:
+        part = x[start : start + size]
+        return np.asarray(model(accept("x", aligned_copy(part, device_dtype(x.dtype), size))))[: len(part)]
+
+    first = block(0)
+    outputs = aligned_empty((len(x), *first.shape[1:]), first.dtype)
+    for start in range(0, len(x), size):
+        outputs[start : start + size] = block(start) if start else first
+    return jax.device_put(outputs)
 
 
 def _with_value(value: Array, function: Array) -> Array:

@@ -86,7 +86,7 @@ def _residual(solved: Solved, unit: Array) -> Array | None:
     scatter, settings = solved.moments.scatter, solved.options.settings
     if not (isinstance(scatter, Root) and is_single(settings.dtype)):
         return None
-    if not is_wide(*scatter.x.shape, settings.fit_intercept, solved.options.machine):
+    if not is_wide(len(scatter.x), scatter.x.shape[1], settings.fit_intercept, solved.options.machine):
         return None
     return zero_if_bad(narrow((scatter.y.T - solved.model.coef @ scatter.x.T) / unit[:, None], settings))
 

@@ -40,7 +40,7 @@ def add_up(batches: Iterable[Data], measure: Callable[[Problem, Data], T], add: 
     return totals[-1]
 
 
-def staged(data: Data, usual_length: int) -> Problem:
+def staged(data: Data, usual_length: int | None) -> Problem:
     """The batch in buffers of our own, so that nobody need wait. An odd length is padded with weights of zero."""
     (x, y, weights, *_), d, length = data, data.x.shape[-2], None
     is_traced = any(isinstance(array, Tracer) for array in (x, y, weights))

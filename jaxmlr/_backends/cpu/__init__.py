@@ -1,4 +1,4 @@
 """The CPU route: vectorised kernels that llvmlite compiles for a problem's columns, whatever its number of samples.
 
-`processor.py` can always be imported. The other modules need llvmlite, which is optional.
+`processor.py` and `layout.py` can always be imported. The other modules need llvmlite, which is optional.
 """

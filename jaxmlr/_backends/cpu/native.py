@@ -1,20 +1,21 @@
 """From a kernel to machine code that XLA calls: sharing the work among threads, and XLA's calling convention.
 
-A kernel's operands are a schedule, x, y, the weights, the origins, and then its own. Its results are its sums, and
-scratch for each thread. The schedule is a table of words: see `Schedule`, which a `Place` for each operand follows.
+A kernel's operands are the table of `layout.py`, x, y, the weights, the origins, and then its own. Its results are its
+sums, and scratch for each thread.
 """
 
 import ctypes
 import functools
 import hashlib
 import threading
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import jax
 import llvmlite.binding as llvm
 from llvmlite import ir
 
 from jaxmlr._backends.cpu.code import INT, INT32, POINTER, Code, Matrix, Value
+from jaxmlr._backends.cpu.layout import Place, Schedule
 from jaxmlr._backends.cpu.panel import Form, Slab, add_into, clear
 from jaxmlr._backends.cpu.processor import Processor
 
@@ -35,24 +36,6 @@ class Kernel(Protocol):
     def scratch(self) -> int: ...
     def emit(self, slab: Slab, operands: list[Value], result: Value, scratch: Value) -> None: ...
     def finish(self, result: Value) -> None: ...
-
-
-class Schedule(NamedTuple):
-    """Each problem's samples are cut into `slabs`. If those are several, each has a thread to itself."""
-
-    threads: int
-    slabs: int
-    problems: int
-    samples: int
-
-
-class Place(NamedTuple):
-    """Where an operand lies, in bytes: at `address`, or if that is zero in XLA's buffer."""
-
-    address: int
-    per_problem: int
-    per_sample: int
-    per_column: int
 
 
 def scratch_per_thread(kernel: Kernel) -> int:
@@ -94,11 +77,12 @@ def _emit_thread(code: Code, kernel: Kernel, operands: int) -> None:
         problem, part = item // frame.slabs, item % frame.slabs
         first, stop = (frame.samples * at // frame.slabs for at in (part, part + 1))
         places = [frame.operand(index, problem) for index in range(operands)]
-        x, y, weights = (
-            stored and Matrix(start + first * stride, stride, stored.dtype, step if stored.is_strided else None)
+        x, y, *given = (
+            Matrix(start + first * stride, stride, stored.dtype, step if stored.is_strided else None)
             for (start, stride, step), stored in zip(places, form[:3], strict=False)
+            if stored is not None
         )
-        slab = Slab(code, form, x, y, weights, Matrix(places[3][0], 0), stop - first)
+        slab = Slab(code, form, x, y, given[0] if given else None, Matrix(places[3][0], 0), stop - first)
         sums = frame.result(problem).where(part.compare("==", 0), scratch)
         clear(sums, frame.size, frame.lanes)
         kernel.emit(slab, [start for start, *_ in places[4:]], sums, scratch + 8 * frame.size)

@@ -3,21 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxmlr._backends.cpu.code import Code, Index, Matrix, Value, Variable
+from jaxmlr._backends.cpu.layout import Stored
 from jaxmlr._backends.cpu.processor import Processor
 
 ACROSS = 3  # the vectors in a line of a tile
 CACHE_LINE = 64
-
-
-class Stored(NamedTuple):
-    """How the caller keeps x, y or the weights."""
-
-    columns: int
-    dtype: np.dtype
-    is_strided: bool = False  # whether a sample's entries lie apart, as in Fortran order
 
 
 class Form(NamedTuple):
@@ -39,7 +30,7 @@ def line_length(count: int) -> int:
 
 
 class Slab(NamedTuple):
-    """One thread's share of one problem: `count` samples. `origin` is (1, n + m)."""
+    """One thread's share of one problem: `length` samples. `origin` is (1, n + m)."""
 
     code: Code
     form: Form
@@ -47,7 +38,7 @@ class Slab(NamedTuple):
     y: Matrix
     weights: Matrix | None
     origin: Matrix
-    count: Value
+    length: Value
 
     def weight(self, sample: Value) -> Value:
         return self.code.full(1, 1) if self.weights is None else self.weights.load(sample, 0, 1)
@@ -88,11 +79,11 @@ class Slab(NamedTuple):
         return prefetch
 
 
-def strips(code: Code, first: Index, stop: int, lanes: int) -> Iterator[tuple[Value, int]]:
-    """The first column and the number of vectors of each strip of tiles. `stop` and `first` are whole vectors."""
-    for column in code.range(first, stop, ACROSS * lanes):
+def strips(code: Code, stop: int, lanes: int) -> Iterator[tuple[Value, int]]:
+    """The first column and the number of vectors of each strip of tiles. `stop` is a whole number of vectors."""
+    for column in code.range(0, stop, ACROSS * lanes):
         vectors = ((code.index(stop) - column) // lanes).at_most(ACROSS)
-        counts = {min(ACROSS, (stop - at) // lanes) for at in range(first, stop, ACROSS * lanes)}
+        counts = {min(ACROSS, (stop - at) // lanes) for at in range(0, stop, ACROSS * lanes)}
         yield from ((column, count) for count in code.cases(vectors, sorted(counts)))
 
 

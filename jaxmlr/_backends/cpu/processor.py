@@ -43,8 +43,9 @@ def current() -> Processor | None:
     return None
 
 
+@functools.cache
 def cores() -> int:
-    """How many this process may use."""
+    """How many this process may use. Programs set scratch aside for each, so the first answer stands."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

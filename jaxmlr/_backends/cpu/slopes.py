@@ -44,13 +44,13 @@ class SlopesKernel(NamedTuple):
         one = one._replace(start=panel.address(form.depth, 0))
         one.store(0, 0, code.full(1, 1))
 
-        for first in code.range(0, slab.count, form.depth):
-            count = (slab.count - first).at_most(form.depth)
+        for first in code.range(0, slab.length, form.depth):
+            count = (slab.length - first).at_most(form.depth)
             for i in code.range(0, form.depth):
                 weights.store(i, 0, slab.weight(first + i.at_most(count - 1)).where(i.compare("<", count), 0))
             slab.widen(first, count, panel, y_column, weights, weigh=False)
 
-            for k, vectors in strips(code, 0, m, lanes):
+            for k, vectors in strips(code, m, lanes):
                 tile, residuals, of_strip = Tile(code, height, vectors, lanes), outputs.corner(0, k), sums.corner(0, k)
                 self._weigh_residuals(tile, count, panel, model.corner(0, k), residuals, weights, of_strip)
                 prefetch = slab.prefetcher(first, -(-n // height))

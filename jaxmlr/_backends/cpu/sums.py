@@ -29,10 +29,10 @@ class SumsKernel(NamedTuple):
         panel = Matrix(scratch, 8 * length)
         run, roots = panel.corner(depth, 0), Matrix(panel.address(depth + lines, 0), 8)
 
-        for start in code.range(0, slab.count, _PANELS_IN_A_RUN * depth):
+        for start in code.range(0, slab.length, _PANELS_IN_A_RUN * depth):
             clear(run.start, lines * length, lanes)
-            for first in code.range(start, (start + _PANELS_IN_A_RUN * depth).at_most(slab.count), depth):
-                count = (slab.count - first).at_most(depth)
+            for first in code.range(start, (start + _PANELS_IN_A_RUN * depth).at_most(slab.length), depth):
+                count = (slab.length - first).at_most(depth)
                 for i in code.range(0, count):
                     weight = slab.weight(first + i)
                     is_mask = form.weights is None or form.weights.dtype == bool
@@ -56,7 +56,7 @@ class SumsKernel(NamedTuple):
                     for place, total in tile.product(panel.corner(0, i), panel.corner(0, j), count, prefetch).items():
                         sums.corner(i, j).add(*place, total)
 
-        for j, vectors in strips(code, 0, width, lanes):
+        for j, vectors in strips(code, width, lanes):
             tile = Tile(code, 1, vectors, lanes)
             totals, squares = tile.filled(), tile.filled()
             for place, root, z in tile.factors(roots, panel.corner(0, j), count):
