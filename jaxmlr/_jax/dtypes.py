@@ -1,5 +1,6 @@
 """Which type results have."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 
+@functools.cache
 def is_single(dtype: DTypeLike) -> bool:
     """Whether `dtype` is a float of single precision or less. Integers are exact, so they are not."""
     return bool(jnp.issubdtype(dtype, jnp.inexact)) and jnp.finfo(dtype).bits <= 32
@@ -21,6 +23,7 @@ def real_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(jnp.finfo(dtype).dtype)
 
 
+@functools.cache
 def deserved_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The type that results from these inputs deserve. Integers follow the floats beside them."""
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]

@@ -77,9 +77,9 @@ def program(function: Callable[P, T]) -> Callable[P, T]:
         if any(isinstance(leaf, Tracer) for leaf in leaves):
             return compiled(*jax.tree.map(lambda a: aligned_copy(a) if _is_borrowed(a) else a, arrays), **static)
         result = compiled(*arrays, **static)
-        for leaf in jax.tree.leaves(result):
-            if not isinstance(leaf, Tracer):
-                leaf.block_until_ready()
+        last = jax.tree.leaves(result)[-1]  # a program's results are all ready at once
+        if not isinstance(last, Tracer):
+            last.block_until_ready()
         return result
 
     return call

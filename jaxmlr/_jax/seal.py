@@ -83,7 +83,9 @@ def _jitted(body: _Body, machine: Machine) -> Callable[..., object]:
 
 @contextlib.contextmanager
 def _inside(machine: Machine) -> Iterator[None]:
-    with jax.enable_x64(machine.has_float64), own_numerics(), jax.disable_jit(False):
+    # To jax 0.10.2, no mesh differs from the empty one that it sets for lowering, and the body would be traced twice.
+    same_mesh = jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh())
+    with jax.enable_x64(machine.has_float64), own_numerics(), jax.disable_jit(False), same_mesh:
         yield
 
 
