@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 from interpreter import HAS_GPU, interpreted_kernels, pretend_card
+from processors import pretend_processor, this_processor, with_avx2_alone
 
 from jaxmlr._backends import plan, routes
 from jaxmlr._backends.contract import Samples, Sums
@@ -29,6 +30,7 @@ ROUTES = {  # the route, and whether it has kernels
     "digits-triton": (routes.ROUTES[Route.DIGITS_THEN_TILES], True),
     "digits-xla": (routes.ROUTES[Route.DIGITS_THEN_XLA], False),
 }
+PROCESSORS = {"cpu": this_processor, "cpu-avx2": with_avx2_alone}
 
 
 @pytest.fixture(autouse=True)
@@ -49,8 +51,14 @@ def on_card(has_kernels):
             yield
 
 
-@pytest.fixture(scope="class", params=ROUTES)
+@pytest.fixture(scope="class", params=[*ROUTES, *PROCESSORS])
 def route(request):
+    if request.param in PROCESSORS:
+        with pretend_processor(PROCESSORS[request.param]()):
+            from jaxmlr._backends.cpu.launch import kernel_sums
+
+            yield jax.jit(kernel_sums, static_argnums=1)
+        return
     function, has_kernels = ROUTES[request.param]
     with on_card(has_kernels):
         yield jax.jit(function, static_argnums=1)

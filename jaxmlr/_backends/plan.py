@@ -81,7 +81,7 @@ def threads_and_slabs(problems: int, d: int, n: int, m: int) -> tuple[int, int]:
 
 def samples_per_panel(n: int, m: int) -> int:
     """A narrow panel stays in the first cache. A wide one cannot, and is deep so that the sums are seldom visited."""
-    return 64 if n + m <= 512 else 128
+    return 64 if n + m <= 256 else 128
 
 
 def cholesky(n: int, is_float64: bool, machine: Machine) -> Cholesky:

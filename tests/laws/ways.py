@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from interpreter import interpreted_kernels
+from processors import pretend_processor, this_processor
 from reference import without_float64
 
 import jaxmlr
@@ -220,6 +221,16 @@ TABLE = [
         predict=lambda result, x: result.predict(_with_neighbours(x))[1],
         traits=INDIRECT,
     ),
+    Way(
+        "cpu_kernel_on_a_batch",
+        leading_axis,
+        pick=lambda field: field[1],
+        predict=lambda result, x: result.predict(_with_neighbours(x))[1],
+        traits=BASIC,
+        route=lambda: pretend_processor(this_processor()),
+        precisions=NATIVE,
+    ),
+    Way("no_cpu_kernel", jaxmlr.fit, traits=BASIC | {"direct"}, route=lambda: pretend_processor(None)),
     Way("own_weights", own_weights, traits=INDIRECT),
     Way("own_ridges", own_ridges, traits=INDIRECT),
     Way("wide", jaxmlr.fit, shape=(16, 40), quick=("float32",)),

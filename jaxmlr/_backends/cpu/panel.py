@@ -10,6 +10,8 @@ from jaxmlr._backends.cpu.processor import Processor
 ACROSS = 3  # the vectors in a line of a tile
 CACHE_LINE = 64
 
+Step = Callable[[Value], None]  # more work for each step of a tile's loop
+
 
 class Form(NamedTuple):
     """All that a kernel is compiled for. `depth` is the number of samples in a panel."""
@@ -19,6 +21,11 @@ class Form(NamedTuple):
     weights: Stored | None
     depth: int
     processor: Processor
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether the panel and the sums outgrow the second cache."""
+        return self.x.columns * (self.x.columns + self.y.columns) > 1 << 17
 
     def padded(self, count: int) -> int:
         return -(-count // self.processor.lanes) * self.processor.lanes
@@ -61,7 +68,7 @@ class Slab(NamedTuple):
                     values = (values * factor if weigh else values).where(factor.compare(">", 0), 0)
                 target.store(i, j, values)
 
-    def prefetcher(self, first: Value, steps: int) -> Callable[[], None]:
+    def prefetcher(self, first: Value, steps: int) -> Step:
         """To call about `steps` times for each sample of a block, so that the next one arrives in the meantime."""
         sources = [(self.x, self.form.x), (self.y, self.form.y)]
         cursors = [
@@ -70,7 +77,7 @@ class Slab(NamedTuple):
             if not stored.is_strided
         ]
 
-        def prefetch() -> None:
+        def prefetch(_: Value) -> None:
             for cursor, advance in cursors:
                 for offset in range(0, min(advance, 4 * CACHE_LINE), CACHE_LINE):
                     (cursor.value + offset).prefetch()
@@ -95,24 +102,28 @@ class Tile(NamedTuple):
     vectors: int
     lanes: int
 
+    def places(self) -> list[tuple[int, int]]:
+        """The line and the first column of each vector."""
+        return [(h, v * self.lanes) for h in range(self.height) for v in range(self.vectors)]
+
     def filled(self, initial: Callable[[int], Value] | None = None) -> dict[tuple[int, int], Variable]:
-        """A variable for each line and first column: zero, or `initial(line)`."""
+        """A variable for each place: zero, or `initial(line)`."""
         lines = [self.code.full(self.lanes, 0) if initial is None else initial(h) for h in range(self.height)]
-        return {(h, v * self.lanes): Variable(lines[h]) for h in range(self.height) for v in range(self.vectors)}
+        return {place: Variable(lines[place[0]]) for place in self.places()}
 
     def factors(
-        self, left: Matrix, right: Matrix, length: Index, each_step: Callable[[], None] = lambda: None
+        self, left: Matrix, right: Matrix, length: Index, each_step: Step = lambda _: None
     ) -> Iterator[tuple[tuple[int, int], Value, Value]]:
         """For leftᵀ · right: each place in the tile, and the two vectors whose product belongs there."""
         for k in self.code.range(0, length):
-            each_step()
+            each_step(k)
             rights = [right.load(k, v * self.lanes, self.lanes) for v in range(self.vectors)]
             for h in range(self.height):
                 factor = left.load(k, h, 1).spread(self.lanes)
                 yield from (((h, v * self.lanes), factor, other) for v, other in enumerate(rights))
 
     def product(
-        self, left: Matrix, right: Matrix, length: Index, each_step: Callable[[], None] = lambda: None
+        self, left: Matrix, right: Matrix, length: Index, each_step: Step = lambda _: None
     ) -> dict[tuple[int, int], Value]:
         """leftᵀ · right over their first `length` lines."""
         sums = self.filled()

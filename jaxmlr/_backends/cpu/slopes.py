@@ -1,10 +1,9 @@
 """The kernel for refinement: the residuals r of a model, and their sums against the inputs, in one pass."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxmlr._backends.cpu.code import Matrix, Value
-from jaxmlr._backends.cpu.panel import Form, Slab, Tile, line_length, strips
+from jaxmlr._backends.cpu.panel import Form, Slab, Step, Tile, line_length, strips
 
 
 class SlopesKernel(NamedTuple):
@@ -60,7 +59,7 @@ class SlopesKernel(NamedTuple):
                         args = panel.corner(0, j), residuals, count, anchors.corner(j, 0), of_strip.corner(j, 0)
                         self._add_slopes(tile, bool(is_exact), *args, prefetch)
                 args = one, residuals, count, anchors.corner(y_column, 0), of_strip.corner(y_column, 0)
-                self._add_slopes(tile._replace(height=1), True, *args, lambda: None)
+                self._add_slopes(tile._replace(height=1), True, *args, lambda _: None)
 
     def _weigh_residuals(
         self, tile: Tile, count: Value, panel: Matrix, model: Matrix, outputs: Matrix, weights: Matrix, sums: Matrix
@@ -88,7 +87,7 @@ class SlopesKernel(NamedTuple):
         count: Value,
         anchors: Matrix,
         sums: Matrix,
-        prefetch: Callable[[], None],
+        prefetch: Step,
     ) -> None:
         def anchor(line: int) -> Value:
             return anchors.load(line, 0, 1).spread(tile.lanes)

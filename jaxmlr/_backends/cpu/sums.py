@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jaxmlr._backends.cpu.code import Matrix, Value
-from jaxmlr._backends.cpu.panel import ACROSS, Form, Slab, Tile, add_into, clear, line_length, strips
+from jaxmlr._backends.cpu.panel import ACROSS, CACHE_LINE, Form, Slab, Tile, add_into, clear, line_length, strips
 
 _PANELS_IN_A_RUN = 64  # sums of sums of sums, so that none is long and rounding stays within a few ε
 
@@ -45,16 +45,26 @@ class SumsKernel(NamedTuple):
         code, form, lanes = slab.code, self.form, self.form.processor.lanes
         n, width, height = form.x.columns, form.padded(form.x.columns + form.y.columns), form.processor.height
         tiles = sum(len(range(0, min(n, j + ACROSS * lanes), height)) for j in range(0, width, ACROSS * lanes))
-        prefetch = slab.prefetcher(first, tiles)
+        next_block, is_beyond_cache = slab.prefetcher(first, tiles), form.is_wide
+
+        def add_tile(i: Value, j: Value, tile: Tile) -> None:
+            def each_step(k: Value) -> None:
+                next_block(k)
+                if is_beyond_cache:
+                    panel.address(k, i + CACHE_LINE // 8).prefetch()
+
+            if is_beyond_cache:
+                for place in tile.places():
+                    sums.corner(i, j).address(*place).prefetch()
+            for place, total in tile.product(panel.corner(0, i), panel.corner(0, j), count, each_step).items():
+                sums.corner(i, j).add(*place, total)
 
         for strip in code.range(0, width, ACROSS * lanes):
             end = (strip + ACROSS * lanes).at_most(width)
             for i in code.range(0, end.at_most(n), height):
                 j = i.where(i.compare(">", strip), strip)  # nothing left of the diagonal
                 for vectors in code.cases((end - j) // lanes, range(1, min(ACROSS, width // lanes) + 1)):
-                    tile = Tile(code, min(height, n), vectors, lanes)
-                    for place, total in tile.product(panel.corner(0, i), panel.corner(0, j), count, prefetch).items():
-                        sums.corner(i, j).add(*place, total)
+                    add_tile(i, j, Tile(code, min(height, n), vectors, lanes))
 
         for j, vectors in strips(code, width, lanes):
             tile = Tile(code, 1, vectors, lanes)
