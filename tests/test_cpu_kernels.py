@@ -18,6 +18,7 @@ import jaxmlr
 from jaxmlr._backends.contract import Samples
 from jaxmlr._backends.routes import residual_products
 from jaxmlr._jax.machine import Machine
+from jaxmlr._jax.programs import ledger, own_numerics
 
 pytest.importorskip("llvmlite")
 
@@ -57,7 +58,7 @@ def test_exact_slopes_survive_cancellation(target, x64):
     y[300:] *= -1
     y[-1] -= x[:, 0] @ y / x[-1, 0]  # so that the first slope is only rounding
     model, lengths = np.outer([0, 0, 0, 1 / 512], [1, 1]), np.array([40.0, 40, 25])
-    with pretend_processor(target()):
+    with pretend_processor(target()), own_numerics():
         slopes = jax.jit(lambda *a: residual_products(*a, True, Machine("cpu")))(Samples(x, y), model, lengths)
     want = [float(sum(Fraction(a) * Fraction(b) for a, b in zip(x[:, 0], y_k, strict=True)) / 512) for y_k in y.T]
     np.testing.assert_allclose((slopes.heads + slopes.tails)[:, 0], want, rtol=1e-3)
@@ -76,13 +77,15 @@ def test_the_kernels_compile_for_neon():
     for kernel, operands in ((SumsKernel(form), 4), (SlopesKernel(form), 7)):
         code = native.machine_code(kernel, operands, "kernel")
         assert code[:4] == b"\x7fELF" and code[18] == 183  # the number of AArch64
-        assert (np.frombuffer(code, "<u4", len(code) // 4) & 0xFFE0FC00 == 0x4E60CC00).sum() >= 24  # fmla v.2d
+        words = np.frombuffer(code, "<u4", len(code) // 4)
+        assert (words & 0xFFE0F400 == 0x4FC01000).sum() >= 24  # a tile of fmla v.2d, v.2d, v.d[i]
 
 
 def misaligned(values):
     return np.frombuffer(b"\0" + values.tobytes(), values.dtype, offset=1).reshape(values.shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arrange",
     [np.asfortranarray, misaligned, lambda a: np.repeat(a, 2, 0)[::2], lambda a: np.flip(np.flip(a).copy())],
@@ -151,6 +154,7 @@ def test_an_exported_program_needs_no_kernel():
     assert_close(exported.call(x, y), lstsq(x, y, fit_intercept=True)[0], 1e-6)
 
 
+@pytest.mark.slow
 def test_numpy_constants_under_jit_are_copied_and_not_pointed_to():
     x, y = data(50)
     want = lstsq(x, y)[0]
@@ -177,4 +181,5 @@ def test_a_new_number_of_samples_compiles_nothing(dtype, is_deficient, caplog):
 
     this_processor()
     jax.clear_caches()
+    ledger.mappings = 0  # as no program is left
     assert [compiles(d) for d in (100, 101, 777, 20)] == [True, False, False, False]

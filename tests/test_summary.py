@@ -151,6 +151,7 @@ def test_stream_of_ragged_batches_in_a_reused_buffer(caplog):
             buffer[: stop - start] = x[start:stop]
             yield buffer[: stop - start], jnp.asarray(y[start:stop])
 
+    jax.clear_caches()
     with jax.log_compiles():
         assert_fits(summarize_stream(batches()).fit(), x[: ends[-1]], y[: ends[-1]])
     assert caplog.text.count("Compiling jit(_summarize)") == 2

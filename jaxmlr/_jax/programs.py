@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from jaxmlr._jax.unstable import Tracer, eval_context, get_opaque_trace_state
+from jaxmlr._jax.unstable import eval_context, get_opaque_trace_state
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -73,13 +73,11 @@ def program(function: Callable[P, T]) -> Callable[P, T]:
         leaves = jax.tree.leaves(arrays)
         if not any(map(_is_borrowed, leaves)):
             return compiled(*arrays, **static)
-        # JAX goes on reading a NumPy array after the call. Waiting is cheaper than a copy, but a tracer cannot wait.
-        if any(isinstance(leaf, Tracer) for leaf in leaves):
+        # JAX goes on reading a NumPy array after the call. Waiting is cheaper than a copy, but a trace cannot wait.
+        if _is_transformed():
             return compiled(*jax.tree.map(lambda a: aligned_copy(a) if _is_borrowed(a) else a, arrays), **static)
         result = compiled(*arrays, **static)
-        last = jax.tree.leaves(result)[-1]  # a program's results are all ready at once
-        if not isinstance(last, Tracer):
-            last.block_until_ready()
+        jax.tree.leaves(result)[-1].block_until_ready()  # a program's results are all ready at once
         return result
 
     return call
@@ -87,10 +85,10 @@ def program(function: Callable[P, T]) -> Callable[P, T]:
 
 def is_eager_on_host(*values: object) -> bool:
     """Whether a program on these values runs now, on the CPU, and leaves its results where JAX puts any new array."""
-    if get_opaque_trace_state() != _UNTRANSFORMED or jax.default_backend() != "cpu":
+    if _is_transformed() or jax.default_backend() != "cpu":
         return False
     arrays = (value for value in values if isinstance(value, jax.Array))
-    return not any(isinstance(array, Tracer) or array.committed for array in arrays)
+    return not any(array.committed for array in arrays)
 
 
 def aligned_copy(values: np.ndarray, dtype: np.dtype | None = None, length: int | None = None) -> np.ndarray:
@@ -105,6 +103,10 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     memory = np.empty(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _is_transformed() -> bool:
+    return get_opaque_trace_state() != _UNTRANSFORMED
 
 
 def _is_borrowed(leaf: object) -> bool:

@@ -113,6 +113,7 @@ def _solve_borrowed(
     samples, numbers = Samples(*arrays), Packed(loan[layout.TABLE_WORDS :]).astype(machine.widest)
     if job.settings.fit_intercept:
         origin, n = choose_origin(numbers[2:].reshape(3, -1), None, machine), samples.shape[1]
+        origin = jnp.where(numbers[1] > 0, origin, 0)  # samples of weight zero leave no trace
         samples = samples._replace(x_origin=origin[:n], y_origin=origin[n:])
     source = BorrowedSource(gram_moments(samples, machine, totals=(numbers[0], numbers[1])), samples, machine)
     method, options = Method(job.solver, report), Options.of(ridge, rcond, job.settings, machine)
