@@ -15,9 +15,10 @@ MOST_MAPPINGS = 50_000  # Linux aborts a process at 65,530 by default
 
 def many_shapes():
     random, counts = np.random.default_rng(0), []
-    for d in range(10, 170):
-        x = random.normal(size=(d, 1 + d % 3))
-        np.testing.assert_allclose(LinearRegression().fit(x, x.sum(1)).predict(x), x.sum(1), atol=1e-12)
+    for k in range(160):
+        x = random.normal(size=(30 + k, 1 + k % 16))
+        y = x @ random.normal(size=(x.shape[1], 1 + k // 16))
+        np.testing.assert_allclose(LinearRegression().fit(x, y).predict(x), y, atol=1e-12)
         counts.append(len(Path("/proc/self/maps").read_text().splitlines()))
         if counts[-1] > MOST_MAPPINGS:
             break
