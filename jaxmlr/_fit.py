@@ -2,15 +2,16 @@
 
 Every fit takes these steps, each for one problem:
 
-1. `measure`, in `_moments/source.py`, forms the normal equations XᴴWX and XᴴWY in float64, in one pass over the
-   samples. The product itself is in `_backends/xla.py`, or in a kernel with the same contract.
-2. `solve_rows`, below, solves them. `factorize` is a Cholesky factorisation unless x is nearly deficient. Forming the
-   equations squares the condition number, for which float32 data has digits to spare. Float64 data has none, so
-   `refine` corrects it from the residuals, and `factorize` turns to QR where that would not converge.
+1. `gram_moments`, in `_moments/measure.py`, forms the normal equations XᴴWX and XᴴWY in float64, in one pass over the
+   samples. The product itself is `_products` in `_backends/xla.py`, or a kernel with the same contract.
+2. `solve_rows`, below, solves them. `factorize` is the Cholesky factorisation `factor_gram`, in `_solve/fast.py`,
+   unless x is wide or nearly deficient. Forming the equations squares the condition number, for which float32 data
+   has digits to spare. Float64 data has none, so `refine` corrects it from the residuals, and `factorize` turns to QR
+   where that would not converge.
 3. `report`, in `_solve/report.py`, rounds the results and gives each row its status.
 
-`transformed` runs those steps under the caller's meshes, `grad` and `vmap`, and on leading axes. It adds no mathematics
-to the fit, so `_transforms/` can be skipped on a first reading.
+`solve_data` compiles those steps for the caller's arrays, meshes, `grad` and `vmap`. It adds no mathematics to the fit,
+so `_transforms/` can be skipped on a first reading.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmlr._inputs.arrays import accept
-from jaxmlr._inputs.problem import Data, Problem, accept_ridge, check_shape, checked, checked_ridge, read_data
+from jaxmlr._inputs.problem import Data, accept_ridge, check_shape, checked_ridge, read_data
 from jaxmlr._jax.bits import Numbers
 from jaxmlr._jax.programs import program
 from jaxmlr._moments.moments import Moments
@@ -32,9 +33,7 @@ from jaxmlr._solve.factorize import factorize
 from jaxmlr._solve.options import Options, Settings
 from jaxmlr._solve.refine import refine
 from jaxmlr._solve.report import Solution, Solved
-from jaxmlr._transforms.entry import transformed
-from jaxmlr._transforms.in_place import in_a_usual_length, reads_in_place, solve_in_place
-from jaxmlr._transforms.sharding import Layout, layout_of
+from jaxmlr._transforms.entry import solve_data
 from jaxmlr._transforms.stowed import solve_stowed
 from jaxmlr._transforms.stream import measure_in_batches, should_stream
 
@@ -53,12 +52,6 @@ def solve_row(factor: Factor, target: Array, ridge: Array) -> Array:
     F is `factor.columns`. Usually it is the inverse of the Cholesky factor, and the gains are 1.
     """
     return factor.columns.times(factor.gains(ridge) * target)
-
-
-@program
-def _fit(problem: Problem, *, settings: Settings, layout: Layout | None) -> Fit:
-    problem, one_output = checked(problem)
-    return _fit_of(transformed(solve_rows, settings, layout)(problem), one_output)
 
 
 def _fit_of(solution: Solution, one_output: bool) -> Fit:
@@ -135,18 +128,12 @@ def fit_row(
 
 def _fit_data(data: Data, fit_intercept: bool, ridge: ArrayLike, rcond: ArrayLike | None) -> Fit:
     settings = Settings.of(data, fit_intercept)
-    if should_stream(data, ridge, rcond):
-        options = accept_ridge(ridge), accept("rcond", rcond)
-        checked_ridge(*options, data.check()[0].y.shape[-1])  # before a long read
-        moments = measure_in_batches(data, settings)
-        return fit_moments(moments, *options, settings=settings, one_output=data.y.ndim == 1)._finished(data.labels)
-    if not reads_in_place(data, settings, ridge, rcond):
-        problem = data.problem(ridge, rcond)
-    elif result := solve_in_place(solve_rows, _fit_of, data, settings, ridge, rcond):
-        return result._finished(data.labels)
-    else:
-        problem = in_a_usual_length(data, ridge, rcond)
-    return _fit(problem, settings=settings, layout=layout_of(problem))._finished(data.labels)
+    if not should_stream(data, ridge, rcond):
+        return solve_data(solve_rows, _fit_of, data, settings, ridge, rcond)._finished(data.labels)
+    options = accept_ridge(ridge), accept("rcond", rcond)
+    checked_ridge(*options, data.check()[0].y.shape[-1])  # before a long read
+    moments = measure_in_batches(data, settings)
+    return fit_moments(moments, *options, settings=settings, one_output=data.y.ndim == 1)._finished(data.labels)
 
 
 @program

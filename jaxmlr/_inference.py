@@ -9,15 +9,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxmlr._fit import solve_rows
-from jaxmlr._inputs.problem import Problem, checked, drop_outputs, read_data, require_real
-from jaxmlr._jax.programs import program
+from jaxmlr._inputs.problem import drop_outputs, read_data, require_real
 from jaxmlr._jax.student import two_sided_p
 from jaxmlr._results import Fit
 from jaxmlr._solve.options import Goal, Settings
 from jaxmlr._solve.report import Solution
-from jaxmlr._transforms.entry import transformed
-from jaxmlr._transforms.in_place import in_a_usual_length, reads_in_place, solve_in_place
-from jaxmlr._transforms.sharding import Layout, layout_of
+from jaxmlr._transforms.entry import solve_data
 
 
 @jax.tree_util.register_dataclass
@@ -68,19 +65,7 @@ def infer(x: ArrayLike, y: ArrayLike, *, fit_intercept: bool = False, weights: A
     data = read_data(x, y, weights)
     require_real("infer", x=data.x, y=data.y)
     settings = Settings.of(data, fit_intercept, Goal.STANDARD_ERRORS)
-    if not reads_in_place(data, settings):
-        problem = data.problem()
-    elif result := solve_in_place(solve_rows, inference_of, data, settings):
-        return result._finished(data.labels)
-    else:
-        problem = in_a_usual_length(data)
-    return _infer(problem, settings=settings, layout=layout_of(problem))._finished(data.labels)
-
-
-@program
-def _infer(problem: Problem, *, settings: Settings, layout: Layout | None) -> Inference:
-    problem, one_output = checked(problem)
-    return inference_of(transformed(solve_rows, settings, layout)(problem), one_output)
+    return solve_data(solve_rows, inference_of, data, settings)._finished(data.labels)
 
 
 def inference_of(solution: Solution, one_output: bool) -> Inference:

@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxmlr
 from jaxmlr._backends.cpu import layout, native, processor
+from jaxmlr._backends.cpu.elimination import EliminationKernel
 from jaxmlr._backends.cpu.panel import Form
 from jaxmlr._backends.cpu.slopes import SlopesKernel
 from jaxmlr._backends.cpu.sums import SumsKernel
@@ -59,6 +60,13 @@ def guard_pages():
             call_as_xla_does(native.target(kernel, len(operands) - 1), operands, (result, scratch))
             got = result[:n, :m] + result[slopes.half :][:n, :m] if own else result[:n, n : n + m]
             np.testing.assert_allclose(got, x.T * weights @ y, rtol=1e-13)
+
+        kernel, gram = EliminationKernel(n, target), x.T @ x + np.eye(n)
+        table = layout.table(layout.Schedule(1, 1, 1, n), layout.Place(0, 0, 8 * n, 0))
+        shapes = kernel.shape, (1, native.scratch_per_thread(kernel))
+        result, scratch = (guarded(np.full(shape, np.nan), at_end) for shape in shapes)
+        call_as_xla_does(native.target(kernel, 1), [guarded(a, at_end) for a in (table, gram)], (result, scratch))
+        np.testing.assert_allclose(result @ gram @ result.T, np.eye(n), atol=1e-11)
 
 
 def fit_a_plane():

@@ -15,6 +15,7 @@ from processors import pretend_processor, this_processor, with_avx2_alone
 from reference import assert_close, lstsq
 
 import jaxmlr
+from jaxmlr._backends.cholesky import inverse_cholesky
 from jaxmlr._backends.contract import Samples
 from jaxmlr._backends.routes import residual_products
 from jaxmlr._jax.machine import Machine
@@ -64,8 +65,24 @@ def test_exact_slopes_survive_cancellation(target, x64):
     np.testing.assert_allclose((slopes.heads + slopes.tails)[:, 0], want, rtol=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [this_processor, with_avx2_alone], ids=["here", "avx2"])
+@pytest.mark.parametrize("n", [5, 8, 17, 43, 300])
+def test_elimination_inverts_the_cholesky_factor(target, n, x64):
+    x, units = np.random.default_rng(n).normal(size=(4, 3 * n, n)), np.geomspace(1e-50, 1e50, n)
+    grams = x.mT @ x * units * units[:, None]
+    grams[0, -1, -1] *= -1
+    with pretend_processor(target()), own_numerics():
+        program = jax.jit(jax.vmap(lambda gram: inverse_cholesky(gram, Machine("cpu", members=4)))).lower(grams)
+        assert "jaxmlr_EliminationKernel" in program.as_text()
+        indefinite, *factors = np.asarray(program.compile()(grams))
+    assert not np.isfinite(indefinite).all()
+    np.testing.assert_allclose(units[:, None] * factors, np.linalg.inv(np.linalg.cholesky(x.mT @ x)).mT[1:], atol=1e-13)
+
+
 def test_the_kernels_compile_for_neon():
     from jaxmlr._backends.cpu import native
+    from jaxmlr._backends.cpu.elimination import EliminationKernel
     from jaxmlr._backends.cpu.layout import Stored
     from jaxmlr._backends.cpu.panel import Form
     from jaxmlr._backends.cpu.processor import Processor
@@ -79,6 +96,7 @@ def test_the_kernels_compile_for_neon():
         assert code[:4] == b"\x7fELF" and code[18] == 183  # the number of AArch64
         words = np.frombuffer(code, "<u4", len(code) // 4)
         assert (words & 0xFFE0F400 == 0x4FC01000).sum() >= 24  # a tile of fmla v.2d, v.2d, v.d[i]
+    assert native.machine_code(EliminationKernel(11, form.processor), 1, "kernel")[18] == 183
 
 
 def misaligned(values):

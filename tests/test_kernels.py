@@ -189,4 +189,4 @@ def test_elimination_of_no_matrices_launches_nothing(eliminate):
 )
 def test_elimination_is_only_for_large_batches_of_small_matrices(n, machine):
     with pretend_card(has_kernels=True):
-        assert routing.cholesky(n, True, machine) is not routing.Cholesky.KERNEL
+        assert routing.cholesky(n, True, machine) is not routing.Cholesky.GPU_KERNEL

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.test_util import check_grads
+from processors import pretend_processor, this_processor
 from reference import array_shapes, assert_close, problem
 
 import jaxmlr
@@ -73,3 +74,54 @@ def test_shapes_are_checked():
         jaxmlr.e_mlr(x[:3], x, y, intercept=1.0)
     with pytest.raises(ValueError, match="row_errors"):
         jaxmlr.e_lr(x[0], x, y)
+
+
+@pytest.fixture(params=[this_processor, lambda: None], ids=["kernel", "xla"])
+def as_if_large(request):
+    with pretend_processor(target := request.param()):
+        yield target is not None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_large_loss_has_the_gradient_of_the_formula(as_if_large, dtype):
+    x, y = problem(300, 11, 3, dtype=dtype)
+    coef, intercept, weights = (a.astype(np.float32) for a in (x[:3], y[0], np.arange(300) % 3))
+    r = x @ coef.T + intercept - y
+    want = (weights @ r**2).sum(), 2 * (weights * r.T) @ x, 2 * weights @ r
+    x[3], y[6, 1] = np.nan, np.inf
+    loss = jax.value_and_grad(lambda a, b, w: jaxmlr.e_mlr(a, x, y, intercept=b, weights=w), (0, 1))
+    assert ("jaxmlr_SlopesKernel" in jax.jit(loss).lower(coef, intercept, weights).as_text()) == as_if_large
+    jax.tree.map(assert_close, jax.tree.leaves(loss(coef, intercept, weights)), list(want))
+    assert_close(jaxmlr.e_mlr(coef, x, y, intercept=intercept, weights=weights), want[0])
+    for bad in (-1, np.nan):
+        weights[7] = bad
+        assert np.isnan(loss(coef, intercept, weights)[0])
+
+
+@pytest.mark.slow
+def test_a_large_loss_has_every_other_derivative(as_if_large, x64):
+    x, y = problem(30, 4, 3, dtype=np.float64)
+    weights = 1 + y[:, 0] ** 2
+
+    def gradient(a, x, w):
+        return jax.grad(lambda a: jaxmlr.e_mlr(a, x, y, weights=w))(a)
+
+    check_grads(lambda a, b: jaxmlr.row_errors(a, x, y, intercept=b, weights=weights), (x[:3], y[0]), 2)
+    check_grads(gradient, (x[:3], x, weights), 1)
+    check_grads(lambda x, y, w: jaxmlr.e_mlr(x[:3], x, y, weights=w), (x, y, 1 + y**2), 1)
+    rows = jax.vmap(jax.grad(lambda a, y_k: jaxmlr.e_lr(a, x, y_k, weights=weights)), (0, 1))(x[:3], y)
+    assert_close(rows, gradient(x[:3], x, weights))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_large_sharded_loss_gathers_nothing(axis_type):
+    x, y = problem(320, 4, 3)
+    coef, mesh = x[:3], jax.make_mesh((4,), ("samples",), axis_types=(axis_type,))
+    gradient = jax.jit(jax.grad(lambda a, x, y: jaxmlr.e_mlr(a, x, y, weights=y[:, 0] > 0)))
+    with pretend_processor(this_processor()), jax.set_mesh(mesh):
+        shards = jax.device_put((x, y), jax.P("samples"))
+        text = gradient.lower(coef, *shards).compile().as_text()
+        assert_close(gradient(coef, *shards), 2 * ((y[:, 0] > 0) * (x @ coef.T - y).T) @ x)
+    assert "all-reduce" in text and "all-gather" not in text

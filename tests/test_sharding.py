@@ -20,6 +20,7 @@ import jaxmlr
 from jaxmlr import _fit
 from jaxmlr._inputs.problem import read_data
 from jaxmlr._solve.options import Settings
+from jaxmlr._transforms.entry import solve_problem
 from jaxmlr._transforms.sharding import layout_of
 
 D, N, M = 4000, 5, 8
@@ -95,7 +96,8 @@ def test_eager_calls_on_deficient_weighted_data(axis_type, dtype, x64):
         )
     arrays = read_data(*shards, weights)
     static = {"settings": Settings.of(arrays, True), "layout": layout_of(arrays.problem())}
-    assert 0 < largest_exchange(jax.jit(lambda problem: _fit._fit(problem, **static)).lower(arrays.problem())) < D // 8
+    solve = jax.jit(lambda problem: solve_problem(problem, solver=_fit.solve_rows, finish=_fit._fit_of, **static))
+    assert 0 < largest_exchange(solve.lower(arrays.problem())) < D // 8
 
 
 def test_weights_for_each_output_and_inference():

@@ -16,7 +16,11 @@ def inverse_cholesky(gram: Array, machine: Machine) -> Array:
             return _eliminate(gram)
         case plan.Cholesky.HALVES:
             return _by_halves(gram, machine)
-        case plan.Cholesky.KERNEL:
+        case plan.Cholesky.CPU_KERNEL:
+            from jaxmlr._backends.cpu.launch import kernel_inverse_cholesky
+
+            return kernel_inverse_cholesky(gram)
+        case plan.Cholesky.GPU_KERNEL:
             from jaxmlr._backends.cuda import elimination
 
             return elimination.inverse_cholesky(gram)

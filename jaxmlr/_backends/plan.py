@@ -1,5 +1,7 @@
 """From a shape and a machine to a route and its block sizes: every threshold, with its reason.
 
+Only the shape of a kernel's register tiles stands with that kernel.
+
 The CPU's figures were measured on two AVX-512 cores. The NVIDIA figures have not been measured on a card.
 """
 
@@ -42,7 +44,8 @@ class Cholesky(enum.Enum):
     LIBRARY = enum.auto()
     ELIMINATION = enum.auto()
     HALVES = enum.auto()
-    KERNEL = enum.auto()
+    CPU_KERNEL = enum.auto()
+    GPU_KERNEL = enum.auto()
 
 
 def route(d: int, n: int, m: int, is_real_single: bool, machine: Machine) -> Route:
@@ -72,11 +75,31 @@ def uses_cpu_kernel(d: int, n: int, m: int, machine: Machine) -> bool:
     return d >= 16 and machine.members * d * (n + m) >= FEWEST_CPU_KERNEL_ELEMENTS and has_cpu_kernel(n, m, machine)
 
 
+def is_large_loss(d: int, n: int, m: int) -> bool:
+    """Whether a faster way to the loss repays the time that it takes to compile."""
+    return d * (n + m) >= 16 * FEWEST_CPU_KERNEL_ELEMENTS
+
+
+def fuses_loss(n: int, m: int, machine: Machine) -> bool:
+    """One pass in float64 beats two in float32 while memory sets the pace. XLA can split only its own over devices."""
+    return n * max(m, 8) <= 2048 and machine.members == 1 and machine.devices == 1
+
+
 def threads_and_slabs(problems: int, d: int, n: int, m: int) -> tuple[int, int]:
     """The threads of a CPU kernel, and the slabs of each problem. Starting a thread costs about 2^20 products."""
     threads = max(1, min(processor.cores(), problems * d * (n + 16) * (n + m) >> 22))
     slabs = max(1, threads // max(problems, 1))
     return min(threads, max(problems, 1) * slabs), slabs
+
+
+def threads_of_elimination(problems: int, n: int) -> int:
+    """An elimination waits on its own results, so it takes as long as the sums of 2 n samples."""
+    return min(threads_and_slabs(problems, 2 * n, n, 0)[0], max(problems, 1))
+
+
+def outgrows_cache(n: int, m: int) -> bool:
+    """Whether a panel and the sums are too large for the second cache, so that they are worth prefetching."""
+    return n * (n + m) > 1 << 17
 
 
 def samples_per_panel(n: int, m: int) -> int:
@@ -87,12 +110,14 @@ def samples_per_panel(n: int, m: int) -> int:
 def cholesky(n: int, is_float64: bool, machine: Machine) -> Cholesky:
     if n <= UNROLLED_ELIMINATION and machine.members > 1:
         return Cholesky.ELIMINATION
+    if is_float64 and has_cpu_kernel(1, 1, machine):
+        return Cholesky.CPU_KERNEL if n <= 192 else Cholesky.HALVES  # beyond that the matrix leaves the cache
     # From 32 LAPACK starts threads, which spin long after the call and take the cores from XLA.
     if machine.platform == "cpu" and n >= 32:
-        return Cholesky.ELIMINATION if n <= 160 else Cholesky.HALVES  # beyond that the matrix leaves the cache
+        return Cholesky.ELIMINATION if n <= 160 else Cholesky.HALVES
     is_large_batch = machine.platform == "cuda" and machine.members >= _FEWEST_KERNEL_ELIMINATIONS
     fits_a_warp = is_float64 and n <= 32
-    return Cholesky.KERNEL if is_large_batch and fits_a_warp and card.current().has_kernels else Cholesky.LIBRARY
+    return Cholesky.GPU_KERNEL if is_large_batch and fits_a_warp and card.current().has_kernels else Cholesky.LIBRARY
 
 
 def temporary_elements(machine: Machine) -> int:

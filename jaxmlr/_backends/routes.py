@@ -49,6 +49,11 @@ def residual_products(
     return xla_slopes(samples, model, lengths, exactly, machine)
 
 
+def fuses_loss(samples: Samples, machine: Machine) -> bool:
+    """Whether `residual_products` gives the loss and its gradient sooner than two products in the data's own type."""
+    return plan.fuses_loss(*samples.shape[1:], machine) and _uses_cpu_kernel(samples, machine)
+
+
 def can_borrow(d: int, n: int, m: int, dtypes: Iterable[np.dtype], machine: Machine) -> bool:
     """Whether host arrays of these types are best read where they lie."""
     is_readable = plan.has_cpu_kernel(n, m, machine) and all(map(processor.can_read, dtypes))

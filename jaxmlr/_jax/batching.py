@@ -1,5 +1,6 @@
 """Control flow that stays cheap under `vmap`."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,6 +25,17 @@ def vmap_sharing(function: Callable[..., T], size: int, *arrays: object) -> T:
     axes = jax.tree.map(lambda leaf: None if len(leaf) == 1 else 0, arrays)
     members = jax.tree.map(lambda leaf: leaf[0] if len(leaf) == 1 else leaf, arrays)
     return jax.vmap(function, axes, axis_size=size)(*members)
+
+
+def flatten_problems(arrays: T, lead: tuple[int, ...]) -> T:
+    """Leading axes that broadcast to `lead` as one axis, which has length 1 in an array that all problems share."""
+
+    def flatten(leaf: Array) -> Array:
+        own, rest = leaf.shape[: len(lead)], leaf.shape[len(lead) :]
+        own = own if math.prod(own) == 1 else lead
+        return jnp.broadcast_to(leaf, own + rest).reshape(math.prod(own), *rest)
+
+    return jax.tree.map(flatten, arrays)
 
 
 @custom_vmap

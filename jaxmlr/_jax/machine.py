@@ -22,6 +22,7 @@ class Machine(NamedTuple):
         members: how many problems an enclosing `vmap` runs side by side.
         sample_axes: the mesh axes over which the samples are sharded.
         is_exported: whether the program must run in a process that lacks our machine code.
+        devices: over how many the compiler may split the program by itself.
     """
 
     platform: str
@@ -29,6 +30,7 @@ class Machine(NamedTuple):
     members: int = 1
     sample_axes: tuple[str, ...] = ()
     is_exported: bool = False
+    devices: int = 1
 
     @property
     def widest(self) -> np.dtype:

@@ -19,7 +19,7 @@ from jaxmlr._jax import machine as machines
 from jaxmlr._jax.bits import Numbers, is_packed, pack
 from jaxmlr._jax.machine import Machine
 from jaxmlr._jax.programs import MAPPINGS_OF_A_SEALED_CALL, ledger, own_numerics
-from jaxmlr._jax.unstable import ManualAxisType, Primitive, ShapedArray, ad, batching, mlir
+from jaxmlr._jax.unstable import ManualAxisType, Primitive, ShapedArray, ad, batching, devices_of, is_for_export, mlir
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -121,7 +121,7 @@ def _lower(platform: str, context: mlir.LoweringRuleContext, *operands: object, 
     ledger.mappings += MAPPINGS_OF_A_SEALED_CALL
     avals_in, avals_out = plain(context.avals_in), plain(context.avals_out)
     machine = machines.machine_for(platform, [aval.dtype for aval in avals_in + avals_out])
-    machine = machine._replace(is_exported=context.module_context.lowering_parameters.for_export)
+    machine = machine._replace(is_exported=is_for_export(context), devices=devices_of(context))
     context = context.replace(avals_in=avals_in, avals_out=avals_out)
     with _inside(machine):  # some lowering rules trace again
         return mlir.lower_fun(functools.partial(_run, machine, body))(context, *operands)

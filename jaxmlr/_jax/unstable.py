@@ -20,10 +20,21 @@ __all__ = [
     "ad",
     "batching",
     "custom_vmap",
+    "devices_of",
     "eval_context",
     "get_backend",
     "get_opaque_trace_state",
+    "is_for_export",
     "mlir",
     "with_layout_constraint",
     "zero_from_primal",
 ]
+
+
+def is_for_export(context: mlir.LoweringRuleContext) -> bool:
+    return context.module_context.lowering_parameters.for_export
+
+
+def devices_of(context: mlir.LoweringRuleContext) -> int:
+    """Those among which the compiler splits this operation. Within `shard_map` the caller has done that."""
+    return getattr(context.module_context.axis_context, "num_devices", 1)

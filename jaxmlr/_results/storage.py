@@ -97,7 +97,7 @@ def decode(entries: Mapping[str, Any]) -> tuple[Moments, Kind]:
             raise ValueError(f"{name} is negative")
         return np.array(array, np.float64, order="C")
 
-    def optional(name: str, kind: type, length: int) -> Any:
+    def optional(name: str, kind: type, length: int) -> tuple | None:
         return tuple(np.asarray(entries[name], kind).reshape(length).tolist()) if name in entries else None
 
     scalars = str(entries["x_precision"]), str(entries["precision"]), bool(entries["one_output"].item())

@@ -46,9 +46,9 @@ def factor_carefully(moments: Moments, ridge: Array, options: Options) -> Factor
     verdict = judge_rank(moments, norms, ridge, options)
     choice, rank = _break_ties(verdict, ridge, options), verdict.spectrum.kept.sum(dtype=jnp.int32)
     is_smallest, is_independent = choice.attempt == 0, rank >= moments.largest_rank(options.settings.fit_intercept)
-    nothing_lost = ~verdict.tied.any() | (is_independent & is_smallest)
+    drops_nothing = ~verdict.tied.any() | (is_independent & is_smallest)
     # A larger ridge keeps no more of a Root, but it lets Cholesky's method keep all of a Gram.
-    serves_larger = nothing_lost | (verdict.is_settled & (not isinstance(scatter, Gram)))
+    serves_larger = drops_nothing | (verdict.is_settled & (not isinstance(scatter, Gram)))
     return Factor(
         columns=Columns(choice.columns),
         targets=choice.columns.conj().T @ scatter.xy
@@ -61,7 +61,7 @@ def factor_carefully(moments: Moments, ridge: Array, options: Options) -> Factor
         rank=rank,
         identified=verdict.identified,
         is_smallest=is_smallest,
-        dropped_size=jnp.where(nothing_lost, 0, verdict.dropped_size),
+        dropped_size=jnp.where(drops_nothing, 0, verdict.dropped_size),
         norms=norms,
     )
 
@@ -91,6 +91,7 @@ def _break_ties(verdict: Verdict, ridge: Array, options: Options) -> _Choice:
         if options.has_ridge:
             # But they mix inputs of all sizes, so a heavy ridge on some would cost the rest digits. And a direction
             # that only the ridge keeps may have no singular vector among the columns that are alive.
+            # A hundredfold mix costs two digits, which refinement wins back.
             is_light = jnp.sqrt(ridge) * jnp.abs(start).max() < 100
             start = jnp.where(is_light & (inverse_s < 1).all(), start, basis)
         image = jnp.concatenate([jnp.sqrt(ridge) * start, root @ start]) if options.has_ridge else root @ start

@@ -14,7 +14,7 @@ from jaxmlr._backends.contract import Samples, Sums
 from jaxmlr._backends.masked import masked_sums
 from jaxmlr._backends.samples import read_weights
 from jaxmlr._inputs.problem import Problem
-from jaxmlr._jax.batching import over_problems, vmap_sharing
+from jaxmlr._jax.batching import flatten_problems, over_problems, vmap_sharing
 from jaxmlr._jax.blocks import Index, map_blocks, take_block
 from jaxmlr._jax.dtypes import is_complex
 from jaxmlr._jax.machine import Machine
@@ -54,12 +54,7 @@ def solve_problems(
     problem, depth = at_least_one_sample(problem), problem.x.ndim - 2
     origin = _shared_origin(problem, machine) if settings.fit_intercept else None
     lead = jnp.broadcast_shapes(*(leaf.shape[:depth] for leaf in jax.tree.leaves(problem)))
-
-    def flatten(leaf: Array) -> Array:
-        own = leaf.shape[:depth] if math.prod(leaf.shape[:depth]) == 1 else lead
-        return jnp.broadcast_to(leaf, own + leaf.shape[depth:]).reshape(math.prod(own), *leaf.shape[depth:])
-
-    flat_problem, flat_origin = jax.tree.map(flatten, (problem, origin))
+    flat_problem, flat_origin = flatten_problems((problem, origin), lead)
     results = _Batch(method, settings, machine).solve(flat_problem, flat_origin, math.prod(lead))
     results = jax.tree.map(lambda leaf: leaf.reshape(lead + leaf.shape[1:]), results)
     return results, None if origin is None else as_terms(origin, settings)

@@ -43,6 +43,9 @@ class Value:
     def __mul__(self, other: Value | float) -> Value:
         return self._emit("mul", other)
 
+    def __truediv__(self, other: Value) -> Value:
+        return self._emit("div", other)
+
     def __floordiv__(self, other: Index) -> Value:
         return self._emit("sdiv", other)
 
@@ -206,6 +209,10 @@ class Matrix(NamedTuple):
     def add(self, line: Index, column: Index, vector: Value) -> None:
         address = self.address(line, column)
         address.store(address.load(vector.raw.type) + vector)
+
+    def copy_line(self, line: Index, source: Matrix, length: int, lanes: int) -> None:
+        for column, width in self.start.code.vectors(length, lanes):
+            self.store(line, column, source.load(line, column, width))
 
 
 def _element_type(dtype: np.dtype) -> ir.Type:

@@ -1,7 +1,7 @@
 """The way from JAX into a CPU kernel, and the rule that carries it through `vmap`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ from jax import Array
 from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples, Slopes, Sums
 from jaxmlr._backends.cpu import layout, native, processor
-from jaxmlr._backends.cpu.layout import Borrowed, Stored
+from jaxmlr._backends.cpu.elimination import EliminationKernel
+from jaxmlr._backends.cpu.layout import Borrowed, Schedule, Stored
 from jaxmlr._backends.cpu.panel import Form
 from jaxmlr._backends.cpu.slopes import SlopesKernel
 from jaxmlr._backends.cpu.sums import SumsKernel
+from jaxmlr._jax.batching import flatten_problems
 from jaxmlr._jax.bits import Numbers
 from jaxmlr._jax.linalg import power_of_two
 from jaxmlr._jax.machine import Machine
@@ -23,7 +25,7 @@ from jaxmlr._jax.unstable import custom_vmap
 
 def kernel_sums(samples: Samples, machine: Machine) -> Sums:
     _, n, m = samples.shape
-    sums = _launch(SumsKernel(_form(samples)), samples)
+    sums = _over_samples(SumsKernel(_form(samples)), samples)
     x, y = (None, None) if samples.x_origin is None else (sums[-2, :n], sums[-2, n : n + m])
     return Sums(x, y, sums[:n, :n], sums[:n, n : n + m], sums[-1, n : n + m])
 
@@ -33,8 +35,16 @@ def kernel_slopes(samples: Samples, model: Array, lengths: Array, exactly: Array
     lines = np.r_[:n, kernel.half - 1]
     anchors = jnp.concatenate([lengths[:n], jnp.ones(kernel.half - 1 - n), lengths[n:]])
     model = jnp.pad(model, ((0, 0), (0, kernel.shape[1] - m)))
-    sums = _launch(kernel, samples, model, 1.5 * 64 * power_of_two(anchors), jnp.asarray(exactly, jnp.int64))[:, :m]
+    anchors, flag = 1.5 * 64 * power_of_two(anchors), jnp.asarray(exactly, jnp.int64)
+    sums = _over_samples(kernel, samples, model, anchors, flag)[:, :m]
     return Slopes(sums[lines].T, sums[kernel.half + lines].T, sums[-1])
+
+
+def kernel_inverse_cholesky(gram: Array) -> Array:
+    n, target = len(gram), processor.current()
+    assert target is not None
+    kernel = EliminationKernel(n, target)
+    return _launch(kernel, lambda count: Schedule(plan.threads_of_elimination(count, n), 1, count, n), gram).T
 
 
 def _form(samples: Samples) -> Form:
@@ -46,38 +56,42 @@ def _form(samples: Samples) -> Form:
     return Form(stored(samples.x), stored(samples.y), weights, plan.samples_per_panel(*samples.shape[1:]), target)
 
 
-def _launch(kernel: native.Kernel, samples: Samples, *own: Array) -> Array:
-    """The kernel's sums for one problem."""
+def _over_samples(kernel: native.Kernel, samples: Samples, *own: Array) -> Array:
+    """The sums of a kernel that reads a `Slab`."""
     d, n, m = samples.shape
+    origin = jnp.concatenate(jax.tree.leaves(samples[3:]) or [jnp.zeros(n + m)])
+    if isinstance(samples.x, Borrowed):  # any array stands in for what the table points to
+        return _call(kernel, samples.x.table, 1, processor.cores(), [origin] * 4 + list(own))[0]
+    weights = origin if samples.weights is None else samples.weights
+    operands = jax.tree.leaves((samples.x, samples.y, weights, origin, own))
+    return _launch(kernel, lambda count: Schedule(*plan.threads_and_slabs(count, d, n, m), count, d), *operands)
 
-    def call(table: Array | np.ndarray, problems: int, threads: int, operands: Sequence[Array]) -> Array:
-        shapes = (problems, *kernel.shape), (threads, native.scratch_per_thread(kernel))
-        results = [jax.ShapeDtypeStruct(shape, np.float64) for shape in shapes]
-        return jax.ffi.ffi_call(native.target(kernel, len(operands)), results)(table, *operands)[0]
+
+def _launch(kernel: native.Kernel, schedule_for: Callable[[int], Schedule], *operands: Array) -> Array:
+    """The kernel's result for one problem. Under `vmap`, all the problems share one call."""
 
     @custom_vmap
     def run(*operands: Array) -> Array:
         """Each operand leads with an axis for the problems, of length 1 if they share it."""
-        (problems,) = jnp.broadcast_shapes(*(operand.shape[:1] for operand in operands))
-        schedule = layout.Schedule(*plan.threads_and_slabs(problems, d, n, m), problems, d)
-        return call(layout.table(schedule, *map(_place, operands)), problems, schedule.threads, operands)
+        schedule = schedule_for(*jnp.broadcast_shapes(*(operand.shape[:1] for operand in operands)))
+        table = layout.table(schedule, *map(_place, operands))
+        return _call(kernel, table, schedule.problems, schedule.threads, operands)
 
     @run.def_vmap
     def run_batch(size: int, batched: list[bool], *operands: Array) -> tuple[Array, bool]:
         operands = tuple(a if is_batched else a[None] for a, is_batched in zip(operands, batched, strict=True))
         lead = jnp.broadcast_shapes(*(operand.shape[:2] for operand in operands))
+        return run(*flatten_problems(operands, lead)).reshape(*lead, *kernel.shape), True
 
-        def flat(operand: Array) -> Array:
-            own = (1, 1) if operand.shape[:2] == (1, 1) else lead
-            return jnp.broadcast_to(operand, own + operand.shape[2:]).reshape(math.prod(own), *operand.shape[2:])
+    return run(*(operand[None] for operand in operands))[0]
 
-        return run(*map(flat, operands)).reshape(*lead, *kernel.shape), True
 
-    origin = jnp.concatenate(jax.tree.leaves(samples[3:]) or [jnp.zeros(n + m)])
-    if isinstance(samples.x, Borrowed):  # any array stands in for what the table points to
-        return call(samples.x.table, 1, processor.cores(), [origin] * 4 + list(own))[0]
-    weights = origin if samples.weights is None else samples.weights
-    return run(*(leaf[None] for leaf in jax.tree.leaves((samples.x, samples.y, weights, origin, own))))[0]
+def _call(
+    kernel: native.Kernel, table: Array | np.ndarray, problems: int, threads: int, operands: Sequence[Array]
+) -> Array:
+    shapes = (problems, *kernel.shape), (threads, native.scratch_per_thread(kernel))
+    results = [jax.ShapeDtypeStruct(shape, np.float64) for shape in shapes]
+    return jax.ffi.ffi_call(native.target(kernel, len(operands)), results)(table, *operands)[0]
 
 
 def _place(operand: Array) -> layout.Place:

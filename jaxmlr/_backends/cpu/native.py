@@ -1,7 +1,6 @@
 """From a kernel to machine code that XLA calls: sharing the work among threads, and XLA's calling convention.
 
-A kernel's operands are the table of `layout.py`, x, y, the weights, the origins, and then its own. Its results are its
-sums, and scratch for each thread.
+A kernel's first operand is the table of `layout.py`. Its results are its sums, and scratch for each thread.
 """
 
 import ctypes
@@ -14,9 +13,9 @@ import jax
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from jaxmlr._backends.cpu.code import INT, INT32, POINTER, Code, Matrix, Value
+from jaxmlr._backends.cpu.code import INT, INT32, POINTER, Code, Value
 from jaxmlr._backends.cpu.layout import Place, Schedule
-from jaxmlr._backends.cpu.panel import Form, Slab, add_into, clear
+from jaxmlr._backends.cpu.panel import Operand, Share, add_into, clear
 from jaxmlr._backends.cpu.processor import Processor
 
 # Positions, in words, within the structures of XLA's ffi/api/c_api.h, whose major version fixes them.
@@ -26,15 +25,15 @@ _API_VERSION = 0 | 3 << 32  # major and minor
 
 
 class Kernel(Protocol):
-    """A pass over the samples whose sums add up across slabs."""
+    """The work on one problem. If its samples are cut into slabs, their results are added up, and then finished."""
 
     @property
-    def form(self) -> Form: ...
+    def processor(self) -> Processor: ...
     @property
     def shape(self) -> tuple[int, int]: ...
     @property
     def scratch(self) -> int: ...
-    def emit(self, slab: Slab, operands: list[Value], result: Value, scratch: Value) -> None: ...
+    def emit(self, share: Share, result: Value, scratch: Value) -> None: ...
     def finish(self, result: Value) -> None: ...
 
 
@@ -48,18 +47,17 @@ class _Frame:
 
     def __init__(self, frame: Value, kernel: Kernel) -> None:
         self.code, self.frame, self.kernel = frame.code, frame, kernel
-        self.size, self.lanes = kernel.shape[0] * kernel.shape[1], kernel.form.processor.lanes
+        self.size, self.lanes = kernel.shape[0] * kernel.shape[1], kernel.processor.lanes
         self.table = self._buffer(_FRAME_OPERANDS, 0)
         self.threads, self.slabs, self.problems, self.samples = map(self.table.word, range(len(Schedule._fields)))
 
     def _buffer(self, field: int, index: int) -> Value:
         return self.frame.word(field, POINTER).word(index, POINTER).word(_BUFFER_DATA, POINTER)
 
-    def operand(self, index: int, problem: Value) -> tuple[Value, Value, Value]:
-        """Its start, and the bytes to the next sample and to the next column."""
+    def operand(self, index: int, problem: Value) -> Operand:
         place = self.table + 8 * (len(Schedule._fields) + index * len(Place._fields))
         start = place.word(0, POINTER).where(place.word(0).compare("!=", 0), self._buffer(_FRAME_OPERANDS, index + 1))
-        return start + problem * place.word(1), place.word(2), place.word(3)
+        return Operand(start + problem * place.word(1), place.word(2), place.word(3))
 
     def result(self, problem: Value) -> Value:
         return self._buffer(_FRAME_RESULTS, 0) + problem * (8 * self.size)
@@ -70,22 +68,16 @@ class _Frame:
 
 def _emit_thread(code: Code, kernel: Kernel, operands: int) -> None:
     """Work through one thread's slabs. The argument is a job: the frame, the thread's number, and its handle."""
-    frame, thread, form = _Frame(code.argument.word(0, POINTER), kernel), code.argument.word(1), kernel.form
+    frame, thread = _Frame(code.argument.word(0, POINTER), kernel), code.argument.word(1)
     items, scratch = frame.problems * frame.slabs, frame.scratch(thread)
     clear(scratch + 8 * frame.size, kernel.scratch, frame.lanes)  # padding is multiplied too, and must not be slow
     for item in code.range(items * thread // frame.threads, items * (thread + 1) // frame.threads):
         problem, part = item // frame.slabs, item % frame.slabs
         first, stop = (frame.samples * at // frame.slabs for at in (part, part + 1))
-        places = [frame.operand(index, problem) for index in range(operands)]
-        x, y, *given = (
-            Matrix(start + first * stride, stride, stored.dtype, step if stored.is_strided else None)
-            for (start, stride, step), stored in zip(places, form[:3], strict=False)
-            if stored is not None
-        )
-        slab = Slab(code, form, x, y, given[0] if given else None, Matrix(places[3][0], 0), stop - first)
+        share = Share(code, [frame.operand(index, problem) for index in range(operands)], first, stop)
         sums = frame.result(problem).where(part.compare("==", 0), scratch)
         clear(sums, frame.size, frame.lanes)
-        kernel.emit(slab, [start for start, *_ in places[4:]], sums, scratch + 8 * frame.size)
+        kernel.emit(share, sums, scratch + 8 * frame.size)
         with code.when(frame.slabs.compare("==", 1)):
             kernel.finish(sums)
 
@@ -121,7 +113,7 @@ def _emit_handler(code: Code, kernel: Kernel, thread: ir.Function) -> None:
 
 def machine_code(kernel: Kernel, operands: int, name: str) -> bytes:
     """An object file for the kernel's processor, whose function `name` is an XLA handler."""
-    module, machine = ir.Module(), _target_machine(kernel.form.processor)
+    module, machine = ir.Module(), _target_machine(kernel.processor)
     with Code(module, f"{name}_thread") as thread:
         _emit_thread(thread, kernel, operands)
     with Code(module, name) as handler:
@@ -164,7 +156,7 @@ def _target_machine(processor: Processor) -> llvm.TargetMachine:
 
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
-    """It holds every kernel, at a few kilobytes each, since XLA cannot be made to forget a target."""
+    """It holds every kernel, since XLA cannot be made to forget a target."""
     llvm.initialize_native_target()
     machine = llvm.Target.from_default_triple().create_target_machine()
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)

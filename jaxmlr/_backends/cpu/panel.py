@@ -22,22 +22,31 @@ class Form(NamedTuple):
     depth: int
     processor: Processor
 
-    @property
-    def is_wide(self) -> bool:
-        """Whether the panel and the sums outgrow the second cache."""
-        return self.x.columns * (self.x.columns + self.y.columns) > 1 << 17
-
-    def padded(self, count: int) -> int:
-        return -(-count // self.processor.lanes) * self.processor.lanes
-
 
 def line_length(count: int) -> int:
     """Room for `count` numbers in an odd number of cache lines, so that a column does not evict itself."""
     return 8 * (-(-count // 8) | 1)
 
 
+class Operand(NamedTuple):
+    """Where one problem's part of an array starts, and the bytes to its next sample and to its next column."""
+
+    start: Value
+    per_sample: Value
+    per_column: Value
+
+
+class Share(NamedTuple):
+    """One thread's share of one problem: the samples from `first` to `stop`."""
+
+    code: Code
+    operands: list[Operand]
+    first: Value
+    stop: Value
+
+
 class Slab(NamedTuple):
-    """One thread's share of one problem: `length` samples. `origin` is (1, n + m)."""
+    """A Share whose operands begin with x, y, the weights and the `origin` (1, n + m): `length` samples."""
 
     code: Code
     form: Form
@@ -46,6 +55,16 @@ class Slab(NamedTuple):
     weights: Matrix | None
     origin: Matrix
     length: Value
+
+    @classmethod
+    def of(cls, share: Share, form: Form) -> "Slab":
+        x, y, *weights = (
+            Matrix(start + share.first * stride, stride, stored.dtype, step if stored.is_strided else None)
+            for (start, stride, step), stored in zip(share.operands, form[:3], strict=False)
+            if stored is not None
+        )
+        origin = Matrix(share.operands[3].start, 0)
+        return cls(share.code, form, x, y, weights[0] if weights else None, origin, share.stop - share.first)
 
     def weight(self, sample: Value) -> Value:
         return self.code.full(1, 1) if self.weights is None else self.weights.load(sample, 0, 1)

@@ -23,6 +23,10 @@ class Processor(NamedTuple):
     lanes: int
     height: int
 
+    def padded(self, count: int) -> int:
+        """`count` numbers, and as many more as make whole vectors."""
+        return -(-count // self.lanes) * self.lanes
+
 
 @functools.cache
 def current() -> Processor | None:

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from jaxmlr._backends.cpu.code import Matrix, Value
-from jaxmlr._backends.cpu.panel import Form, Slab, Step, Tile, line_length, strips
+from jaxmlr._backends.cpu.panel import Form, Share, Slab, Step, Tile, line_length, strips
+from jaxmlr._backends.cpu.processor import Processor
 
 
 class SlopesKernel(NamedTuple):
@@ -17,9 +18,13 @@ class SlopesKernel(NamedTuple):
     form: Form
 
     @property
+    def processor(self) -> Processor:
+        return self.form.processor
+
+    @property
     def half(self) -> int:
         """The lines of heads, and of tails. The last is for the ones."""
-        return self.form.padded(self.form.x.columns) + 1
+        return self.processor.padded(self.form.x.columns) + 1
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -28,19 +33,21 @@ class SlopesKernel(NamedTuple):
     @property
     def _panel_length(self) -> int:
         """For u, v and the weights."""
-        return line_length(self.form.padded(self.form.x.columns) + self.form.padded(self.form.y.columns) + 1)
+        return line_length(self.processor.padded(self.form.x.columns) + self.processor.padded(self.form.y.columns) + 1)
 
     @property
     def scratch(self) -> int:
         return self.form.depth * self._panel_length + 8
 
-    def emit(self, slab: Slab, operands: list[Value], result: Value, scratch: Value) -> None:
+    def emit(self, share: Share, result: Value, scratch: Value) -> None:
+        slab = Slab.of(share, self.form)
         code, form, (lanes, height) = slab.code, self.form, self.form.processor[-2:]
-        n, y_column, m = form.x.columns, self.half - 1, form.padded(form.y.columns)
-        model, anchors = Matrix(operands[0], 8 * self.shape[1]), Matrix(operands[1], 8)
+        n, y_column, m = form.x.columns, self.half - 1, self.processor.padded(form.y.columns)
+        model, anchors, flag = (Matrix(operand.start, 8) for operand in share.operands[4:])
+        model = model._replace(stride=8 * self.shape[1])
         sums, panel = Matrix(result, 8 * self.shape[1]), Matrix(scratch, 8 * self._panel_length)
-        outputs, weights, one = panel.corner(0, y_column), panel.corner(0, y_column + m), Matrix(scratch, 0)
-        one = one._replace(start=panel.address(form.depth, 0))
+        outputs, weights = panel.corner(0, y_column), panel.corner(0, y_column + m)
+        one = Matrix(panel.address(form.depth, 0), 0)
         one.store(0, 0, code.full(1, 1))
 
         for first in code.range(0, slab.length, form.depth):
@@ -53,7 +60,7 @@ class SlopesKernel(NamedTuple):
                 tile, residuals, of_strip = Tile(code, height, vectors, lanes), outputs.corner(0, k), sums.corner(0, k)
                 self._weigh_residuals(tile, count, panel, model.corner(0, k), residuals, weights, of_strip)
                 prefetch = slab.prefetcher(first, -(-n // height))
-                for is_exact in code.cases(operands[2].word(0), (0, 1)):
+                for is_exact in code.cases(flag.start.word(0), (0, 1)):
                     tile = tile._replace(height=min(n, height // (1 + is_exact)))
                     for j in code.range(0, n, tile.height):
                         args = panel.corner(0, j), residuals, count, anchors.corner(j, 0), of_strip.corner(j, 0)

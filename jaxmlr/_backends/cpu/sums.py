@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from jaxmlr._backends import plan
 from jaxmlr._backends.cpu.code import Matrix, Value
-from jaxmlr._backends.cpu.panel import ACROSS, CACHE_LINE, Form, Slab, Tile, add_into, clear, line_length, strips
+from jaxmlr._backends.cpu.panel import ACROSS, CACHE_LINE, Form, Share, Slab, Tile, add_into, clear, line_length, strips
+from jaxmlr._backends.cpu.processor import Processor
 
 _PANELS_IN_A_RUN = 64  # sums of sums of sums, so that none is long and rounding stays within a few ε
 
@@ -14,16 +16,21 @@ class SumsKernel(NamedTuple):
     form: Form
 
     @property
+    def processor(self) -> Processor:
+        return self.form.processor
+
+    @property
     def shape(self) -> tuple[int, int]:
         n, m = self.form.x.columns, self.form.y.columns
-        return self.form.padded(n) + 2, line_length(n + m)
+        return self.processor.padded(n) + 2, line_length(n + m)
 
     @property
     def scratch(self) -> int:
         """The panel, the roots of its weights, and the sums of a run."""
         return (self.form.depth + self.shape[0]) * self.shape[1] + self.form.depth
 
-    def emit(self, slab: Slab, operands: list[Value], result: Value, scratch: Value) -> None:
+    def emit(self, share: Share, result: Value, scratch: Value) -> None:
+        slab = Slab.of(share, self.form)
         code, form, (lines, length) = slab.code, self.form, self.shape
         n, depth, lanes = form.x.columns, form.depth, form.processor.lanes
         panel = Matrix(scratch, 8 * length)
@@ -43,9 +50,9 @@ class SumsKernel(NamedTuple):
 
     def _multiply(self, slab: Slab, first: Value, count: Value, panel: Matrix, roots: Matrix, sums: Matrix) -> None:
         code, form, lanes = slab.code, self.form, self.form.processor.lanes
-        n, width, height = form.x.columns, form.padded(form.x.columns + form.y.columns), form.processor.height
+        n, width, height = form.x.columns, self.processor.padded(form.x.columns + form.y.columns), form.processor.height
         tiles = sum(len(range(0, min(n, j + ACROSS * lanes), height)) for j in range(0, width, ACROSS * lanes))
-        next_block, is_beyond_cache = slab.prefetcher(first, tiles), form.is_wide
+        next_block, is_beyond_cache = slab.prefetcher(first, tiles), plan.outgrows_cache(n, form.y.columns)
 
         def add_tile(i: Value, j: Value, tile: Tile) -> None:
             def each_step(k: Value) -> None:
@@ -72,7 +79,7 @@ class SumsKernel(NamedTuple):
             for place, root, z in tile.factors(roots, panel.corner(0, j), count):
                 totals[place].value = root.math("fma", z, totals[place].value)
                 squares[place].value = z.math("fma", z, squares[place].value)
-            for line, variables in enumerate((totals, squares), form.padded(n)):
+            for line, variables in enumerate((totals, squares), self.processor.padded(n)):
                 for place, variable in variables.items():
                     sums.corner(line, j).add(*place, variable.value)
 
