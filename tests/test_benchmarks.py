@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
+import sklearn.linear_model
 
-from benchmarks import chart, probes, report
+import jaxmlr.sklearn
+from benchmarks import chart, probes, report, scripts
 from benchmarks.__main__ import main
 from benchmarks.case import Case, Target
 from benchmarks.compare import compare
@@ -54,8 +56,14 @@ def test_a_run_gives_json_a_summary_and_a_chart(tmp_path: Path) -> None:
 @pytest.mark.slow
 @pytest.mark.parametrize("only", ["e_mlr with gradient", "missing outputs", "ridge selection, n > d"])
 def test_jaxmlr_agrees_with_the_references(only: str) -> None:
-    (case,) = main(["--only", only, "--scale", "0.002", "--ours-only"])["cases"]
-    assert case["rows"][0]["accurate"], case
+    cases = main(["--only", only, "--scale", "0.002", "--ours-only"])["cases"]
+    assert cases and all(case["rows"][0]["accurate"] for case in cases), cases
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", scripts.SCRIPTS[:-1])
+def test_a_script_has_scikit_learn_s_answer(script) -> None:
+    assert script(jaxmlr.sklearn) == pytest.approx(script(sklearn.linear_model), abs=1e-9)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.test_util import check_grads
+from processors import pretend_processor
 from reference import assert_close, largest_array, lstsq, problem
 
 import jaxmlr
@@ -101,6 +102,18 @@ def test_float32_forward_and_reverse(name, option):
     terms = np.concatenate([(w * e).ravel() for w, e in zip(weights, want, strict=True)])
     slack = 1e-4 * np.abs(terms).sum() + sum(np.abs(w).sum() * floor for w, floor in zip(weights, floors, strict=True))
     assert sum(map(np.vdot, reverse, direction)) == pytest.approx(terms.sum(), abs=slack)
+
+
+@pytest.mark.slow
+def test_a_large_derivative_skips_the_null_space_only_where_there_is_none(x64):
+    def coef(left, right, y):
+        return jax.vmap(lambda x: jaxmlr.fit(x, y, fit_intercept=True).coef)(left @ right)
+
+    left, right, y = design("duplicate")
+    full_left, full_right, _ = design("plain")
+    with pretend_processor(None):  # for which every size is large
+        for point in ((full_left[None], full_right, y), (left[None], right, y)):
+            check_grads(jax.jit(coef), point, 2, eps=1e-6, atol=1e-6, rtol=1e-6)
 
 
 @pytest.mark.slow

@@ -10,5 +10,6 @@ SUITES = {
     "streaming": targets.streaming,
     "ridge": targets.ridge,
     "estimators": targets.estimators,
+    "scripts": targets.scripts,
     "sweep": sweep.sweep,
 }

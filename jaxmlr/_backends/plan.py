@@ -175,6 +175,11 @@ def always_sums_exactly(d: int, n: int, m: int, machine: Machine) -> bool:
     return machine.members * d * n * max(m, 64) <= 1 << 28
 
 
+def skips_null_space(d: int, n: int, m: int) -> bool:
+    """Whether a derivative is large enough to repay compiling it twice: at full rank it has half the products."""
+    return n < d and d * (n + m) >= 16 * FEWEST_CPU_KERNEL_ELEMENTS
+
+
 def samples_per_qr(d: int, n: int, m: int, machine: Machine) -> int:
     """Each block also carries the n×n triangle, which 8 n samples make a small share of the work."""
     return even_size(d, max(8 * n, temporary_elements(machine) // (2 * (n + m) * machine.members)))

@@ -61,8 +61,10 @@ def is_packed(node: object) -> bool:
     return isinstance(node, Packed)
 
 
-def to_host(values: Packed) -> np.ndarray:
-    """The exact values of a Packed array, as NumPy."""
+def to_host(values: Numbers) -> np.ndarray:
+    """The exact values, as NumPy."""
+    if not isinstance(values, Packed):
+        return np.asarray(values)
     return np.ascontiguousarray(values.words).view(values.dtype)[..., 0]
 
 

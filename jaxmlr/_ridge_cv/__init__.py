@@ -16,20 +16,22 @@ from jaxmlr._backends import plan
 from jaxmlr._fit import solve_rows
 from jaxmlr._inputs.arrays import accept
 from jaxmlr._inputs.frames import check_indexes
-from jaxmlr._inputs.problem import Problem, checked, drop_outputs, read_data, require_real, require_shared_weights
+from jaxmlr._inputs.problem import Data, Problem, checked, drop_outputs, read_data, require_real, require_shared_weights
 from jaxmlr._jax.batching import over_problems
-from jaxmlr._jax.bits import Numbers
+from jaxmlr._jax.bits import Numbers, to_host
 from jaxmlr._jax.machine import Machine
-from jaxmlr._jax.programs import program
+from jaxmlr._jax.programs import is_eager_on_host, program
 from jaxmlr._jax.seal import restore, sealed
 from jaxmlr._results import Fit
 from jaxmlr._ridge_cv.folds import Folds, make_folds
 from jaxmlr._ridge_cv.k_fold import fold_scores
 from jaxmlr._ridge_cv.leave_one_out import leave_one_out_scores
 from jaxmlr._ridge_cv.scoring import NO_DERIVATIVE, Scores
-from jaxmlr._solve.options import Goal, Settings
+from jaxmlr._solve.options import Effort, Goal, Settings
 from jaxmlr._solve.report import Solution
 from jaxmlr._transforms.derivative import differentiable
+from jaxmlr._transforms.entry import solve_data
+from jaxmlr._transforms.in_place import in_a_usual_length, reads_in_place
 
 
 @jax.tree_util.register_dataclass
@@ -93,33 +95,45 @@ def fit_ridge_cv(
     if candidates.ndim != 1 or candidates.shape[0] == 0:
         raise ValueError(f"ridges has shape {candidates.shape}; it must be a list of at least one candidate.")
     (*lead, d, n), m = data.x.shape, shapes.y.shape[-1]
-    split = make_folds(folds, d)
+    split, settings = make_folds(folds, d), Settings.of(data, fit_intercept)
 
     # Only one block of the outputs is on the device at a time.
     size = plan.outputs_per_validation(math.prod(lead), d, n, 1 if split is None else len(split.test))
-    blocks, inputs = [slice(at, at + size) for at in range(0, m, size)], accept("x", data.x)
-    shared = accept("weights", data.weights if data.weights is None else data.weights.reshape(*lead, d))
-    whole = accept("y", data.y) if len(blocks) == 1 else None
+    blocks = [slice(at, at + size) for at in range(0, m, size)]
+    data = data._replace(weights=None if data.weights is None else data.weights.reshape(*lead, d))
+    parts = [data] if len(blocks) == 1 else [data._replace(y=data.y[..., block]) for block in blocks]
 
-    def problem(block: slice) -> Problem:
-        return Problem(inputs, accept("y", data.y[..., block]) if whole is None else whole, shared)
-
-    settings = Settings.of(data, fit_intercept)
-    for_scores = settings._replace(goal=Goal.SCORES, uses_inverse=split is None)
-    scores = [_score(problem(block), candidates, split, settings=for_scores) for block in blocks]
+    scores = [_scores(part, candidates, split, settings) for part in parts]
     errors, best = _choose(scores, per_output=bool(per_output), dtype=settings.dtype)
     bests = [best[..., block] if per_output and len(blocks) > 1 else best for block in blocks]
-    solutions = [_refit(problem(b), candidates, own, settings=settings) for b, own in zip(blocks, bests, strict=True)]
+    solutions = [_refitted(part, candidates, own, settings) for part, own in zip(parts, bests, strict=True)]
     result = _gather(solutions, errors, candidates, best, one_output=one_output, has_folds=split is not None)
     return result._finished(data.labels)
 
 
+def _scores(data: Data, ridges: Numbers, folds: Folds | None, settings: Settings) -> Scores:
+    settings = settings._replace(goal=Goal.SCORES, uses_inverse=folds is None)
+    if not is_eager_on_host(*data[:3], ridges):
+        return _score(data.problem(), ridges, folds, settings=settings, effort=Effort.AS_NEEDED)
+    # Compiling is most of what such a call costs. So small data is padded, and care waits until a NaN asks for it.
+    (d, n), elements = data.x.shape[-2:], data.x.size + data.y.size * ridges.shape[0]
+    if data.x.ndim == 2 and n < (d if folds is None else folds.longest_train) and plan.is_worth_padding(elements, d):
+        problem = in_a_usual_length(data)
+        folds = folds and folds.in_a_usual_length(problem.x.shape[0])
+    else:
+        problem = data.problem()
+    scores = _score(problem, ridges, folds, settings=settings, effort=Effort.FAST)
+    if np.isnan(to_host(scores.errors)).any():
+        return _score(problem, ridges, folds, settings=settings, effort=Effort.AS_NEEDED)
+    return scores
+
+
 @program
-def _score(problem: Problem, ridges: Numbers, folds: Folds | None, *, settings: Settings) -> Scores:
+def _score(problem: Problem, ridges: Numbers, folds: Folds | None, *, settings: Settings, effort: Effort) -> Scores:
     def scores(problem: Problem) -> Scores:
         if folds is None:
-            return leave_one_out_scores(problem, ridges, settings=settings)
-        return fold_scores(problem, ridges, folds, settings=settings)
+            return leave_one_out_scores(problem, ridges, settings=settings, effort=effort)
+        return fold_scores(problem, ridges, folds, settings=settings, effort=effort)
 
     return over_problems(scores, problem.x.ndim - 2)(checked(problem)[0])
 
@@ -140,6 +154,16 @@ def _least_errors(machine: Machine, blocks: list[Scores], *, per_output: bool, d
         totals = jnp.where(has_say, weighed, 0).sum(-1, keepdims=True)
     # An invalid candidate scores NaN, which argmin picks, and then the fit reports it.
     return (errors * unit[..., None, :] * unit[..., None, :]).astype(dtype), totals.argmin(-2).astype(jnp.int32)
+
+
+def _refitted(data: Data, ridges: Numbers, best: Array, settings: Settings) -> Solution:
+    if not reads_in_place(data, settings, ridges):
+        return _refit(data.problem(), ridges, best, settings=settings)
+    return solve_data(solve_rows, _unfinished, data, settings, to_host(ridges)[np.asarray(best)].squeeze())
+
+
+def _unfinished(solution: Solution, one_output: bool) -> Solution:
+    return solution
 
 
 @program

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxmlr._backends import plan
 from jaxmlr._jax.unstable import Tracer
 
 
@@ -31,6 +32,12 @@ class Folds:
     is_partition: bool = dataclasses.field(metadata={"static": True})
     longest_train: int = dataclasses.field(metadata={"static": True})
     usual_test: int = dataclasses.field(metadata={"static": True})
+
+    def in_a_usual_length(self, d: int) -> "Folds":
+        """The same folds of samples that are padded to d, in a form that many numbers of samples share."""
+        indices = np.resize(self.indices, 2 * plan.padded_length(len(self.indices)))  # no run then meets the end
+        usual_test = max(-(-d // len(self.test)), 1 << self.usual_test.bit_length() - 1)
+        return Folds(cast(Array, indices), self.train, self.test, self.is_partition, d, usual_test)
 
 
 def make_folds(folds: Any, d: int) -> Folds | None:

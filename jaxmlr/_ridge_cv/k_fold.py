@@ -22,7 +22,7 @@ from jaxmlr._ridge_cv.folds import Folds
 from jaxmlr._ridge_cv.scoring import NO_DERIVATIVE, Scorer, Scores
 from jaxmlr._solve.factor import Factor, FactoredSource
 from jaxmlr._solve.factorize import factorize
-from jaxmlr._solve.options import Options, Settings
+from jaxmlr._solve.options import Effort, Options, Settings
 from jaxmlr._solve.projection import Projector
 from jaxmlr._solve.ridges import for_every_ridge, with_factors
 
@@ -30,9 +30,11 @@ T = TypeVar("T")
 
 
 @sealed(NO_DERIVATIVE)
-def fold_scores(machine: Machine, problem: Problem, ridges: Numbers, folds: Folds, *, settings: Settings) -> Scores:
+def fold_scores(
+    machine: Machine, problem: Problem, ridges: Numbers, folds: Folds, *, settings: Settings, effort: Effort
+) -> Scores:
     """The Scores, stowed."""
-    options = Options.of(ridges, None, settings, machine)
+    options = Options.of(ridges, None, settings, machine)._replace(effort=effort)
     scorer, count = Scorer.of(problem, folds.indices, options), len(folds.test)
 
     def score(fold: Array, source: Source) -> Array:

@@ -19,20 +19,37 @@ from jaxmlr._moments.origin import samples_of
 from jaxmlr._moments.source import is_wide, measure
 from jaxmlr._ridge_cv.scoring import NO_DERIVATIVE, Scorer, Scores
 from jaxmlr._solve.factor import Columns, Factor
-from jaxmlr._solve.options import Options, Settings
+from jaxmlr._solve.options import Effort, Options, Settings
 from jaxmlr._solve.ridges import with_factors
 
 Tally = tuple[Array, Array]  # the errors (ridges, m), and the samples (ridges, d) that they do not yet include
 
 
 @sealed(NO_DERIVATIVE)
-def leave_one_out_scores(machine: Machine, problem: Problem, ridges: Numbers, *, settings: Settings) -> Scores:
+def leave_one_out_scores(
+    machine: Machine, problem: Problem, ridges: Numbers, *, settings: Settings, effort: Effort
+) -> Scores:
     """The Scores of one fold that holds every sample, stowed."""
-    (d, n), m, candidates = problem.x.shape, problem.y.shape[1], ridges.astype(machine.widest)
+    (d, n), candidates = problem.x.shape, ridges.astype(machine.widest)
     wide = is_wide(d, n, settings.fit_intercept, machine)
     # One more candidate, which is not scored, makes the factor spectral, and for wide data free of any ridge.
     options = Options.of(jnp.append(candidates, 0 if wide else candidates[0]), None, settings, machine)
-    scorer = Scorer.of(problem, jnp.arange(d, dtype=jnp.int32), options)
+    scorer = Scorer.of(problem, jnp.arange(d, dtype=jnp.int32), options._replace(effort=effort))
+    errors = _all_by_leverage(scorer) if effort is Effort.FAST else _really_leaving_some_out(scorer)
+    return stow(Scores(errors[None, :-1], scorer.unit))
+
+
+def _all_by_leverage(scorer: Scorer) -> Array:
+    """NaN for a ridge under which some sample's leverage will not do."""
+    options = scorer.options
+    source = measure(samples_of(scorer.problem, options.settings.fit_intercept, options.machine), options.machine)
+    errors, pending = with_factors(source, options, lambda factor, _: _by_leverage(scorer, source.moments, factor))
+    return jnp.where(pending.any(1, keepdims=True), jnp.nan, errors)
+
+
+def _really_leaving_some_out(scorer: Scorer) -> Array:
+    problem, options, (d, m) = scorer.problem, scorer.options, scorer.problem.y.shape
+    settings, machine = options.settings, options.machine
 
     def score(state: tuple[Array, Tally]) -> tuple[Array, Tally]:
         """First all the samples by their leverages, and then each that is left over. The two share their code."""
@@ -55,7 +72,7 @@ def leave_one_out_scores(machine: Machine, problem: Problem, ridges: Numbers, *,
     count = len(options.ridges)
     start = jnp.ones((), bool), (jnp.zeros((count, m), machine.widest), jnp.zeros((count, d), bool))
     _, (errors, _) = lax.while_loop(lambda state: state[0] | in_any_problem(state[1][1]), score, start)
-    return stow(Scores(errors[None, :-1], scorer.unit))
+    return errors
 
 
 def _by_leverage(scorer: Scorer, moments: Moments, factor: Factor) -> Tally:

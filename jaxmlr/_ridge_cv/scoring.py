@@ -17,7 +17,7 @@ from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.origin import samples_of
 from jaxmlr._moments.residual import measure_magnitudes
 from jaxmlr._solve.factor import Factor
-from jaxmlr._solve.options import Options
+from jaxmlr._solve.options import Effort, Options
 
 T = TypeVar("T")
 
@@ -113,6 +113,8 @@ class Scorer(NamedTuple):
         return self.reduce_run(add, self.no_errors(moments, factor), run, size)
 
     def no_errors(self, moments: Moments, factor: Factor) -> Array:
-        """(ridges, m) zero, or NaN where the ridge or the output is invalid."""
+        """(ridges, m) zero, or NaN where the ridge or the output is invalid, or where more effort is needed."""
         valid = self.options.valid[:, None] & moments.valid_outputs(factor.norms)
+        if self.options.effort is Effort.FAST:
+            valid &= factor.is_trusted
         return jnp.where(valid, 0, jnp.nan).astype(self.unit.dtype)

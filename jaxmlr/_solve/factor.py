@@ -62,6 +62,11 @@ class Factor(NamedTuple):
     dropped_size: Array
     norms: Norms
 
+    @property
+    def is_trusted(self) -> Array:
+        """False only for a fast factor that was not followed by a careful one."""
+        return self.serves(self.ridge)
+
     def serves(self, ridges: Array) -> Array:
         """Whether F can be trusted for these ridges, which are no less than its own."""
         return ridges <= self.largest_ridge

@@ -11,7 +11,7 @@ from jaxmlr._jax.batching import in_any_problem, select
 from jaxmlr._moments.source import Source
 from jaxmlr._solve.factor import Factor
 from jaxmlr._solve.factorize import factorize
-from jaxmlr._solve.options import Options
+from jaxmlr._solve.options import Effort, Options
 
 T = TypeVar("T")
 
@@ -28,7 +28,8 @@ def for_every_ridge(solve: Callable[[Options], tuple[T, Factor]], options: Optio
     @jax.jit(inline=True)  # traced once for both the shapes and the loop
     def solve_from(least: Array) -> tuple[T, Array]:
         results, factor = solve(options._replace(ridges=jnp.maximum(ridges, least)))
-        return results, factor.serves(ridges) | (ridges == least)
+        gives_up = (options.effort is Effort.FAST) & ~factor.is_trusted
+        return results, factor.serves(ridges) | (ridges == least) | gives_up
 
     def solve_next(state: tuple[T, Array]) -> tuple[T, Array]:
         results, pending = state

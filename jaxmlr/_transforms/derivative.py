@@ -21,8 +21,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmlr._backends import plan
 from jaxmlr._inputs.problem import Problem
-from jaxmlr._jax.batching import has_moved, over_problems
+from jaxmlr._jax.batching import has_moved, in_any_problem, over_problems
 from jaxmlr._jax.bits import minus
 from jaxmlr._jax.dtypes import real_dtype
 from jaxmlr._jax.linalg import one_if_zero, squares, zero_if_bad
@@ -131,10 +132,12 @@ class _Scaled(NamedTuple):
             sums -= weighed.sum(0)[:, None] * self.u_mean.conj()
         return add_shards(sums, self.settings.sample_axes)
 
-    def conditions(self, coef: Array, multiplier: Array, residual: Array) -> Array:
-        """(2, m, n) the slope and the span above, before they are projected."""
-        fixed = self._replace(weights=lax.stop_gradient(self.weights))  # they do not turn the span of the samples
-        span = coef - self.correlate(fixed.weigh_centred(self.u @ multiplier.T / self.x_unit)) / self.x_unit[:, None]
+    def conditions(self, coef: Array, multiplier: Array | None, residual: Array) -> Array:
+        """(2, m, n) the slope and the span above, before they are projected. A multiplier of None is zero."""
+        span = coef
+        if multiplier is not None:
+            fixed = self._replace(weights=lax.stop_gradient(self.weights))  # they do not turn the span of the samples
+            span -= self.correlate(fixed.weigh_centred(self.u @ multiplier.T / self.x_unit)) / self.x_unit[:, None]
         return jnp.stack([self.ridge * coef - self.correlate(residual), span])
 
     def jacobian(self, unknowns: Sides) -> Sides:
@@ -167,15 +170,19 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
 
         return lax.custom_linear_solve(data.jacobian, sides, solver(False), solver(True)).conditions
 
-    def sides(inputs: Inputs) -> Sides:
+    def sides(multiplier: Array | None, inputs: Inputs) -> Sides:
         data = scaled(inputs)
-        moving, fixed = (part.weigh_centred(part.residual(coef, linear.residual)) for part in (data, at_point))
+        moving = data.weigh_centred(data.residual(coef, linear.residual))
         if linear.residual is None:
-            return Sides(-data.conditions(coef, linear.multiplier, moving))
+            return Sides(-data.conditions(coef, multiplier, moving))
+        fixed = at_point.weigh_centred(at_point.residual(coef, linear.residual))
         # Since ridge · a = Xᴴ W r, a change in the ridge can be carried by the residual too.
         growth = jnp.where(by_ridge, data.ridge.T / jnp.where(by_ridge, at_point.ridge.T, 1), 0)
         data = data._replace(ridge=jnp.where(by_ridge[:, None], at_point.ridge, data.ridge))
-        return Sides(-data.conditions(coef, linear.multiplier, fixed), moving - growth * fixed)
+        return Sides(-data.conditions(coef, multiplier, fixed), moving - growth * fixed)
+
+    def change_of_sides(multiplier: Array | None) -> Sides:
+        return jax.jvp(functools.partial(sides, multiplier), (inputs,), (moved,))[1]
 
     def results(inputs: Inputs, coef: Array) -> Inputs:
         data = scaled(inputs)
@@ -191,7 +198,15 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
             values["log_variances"] = _log_variances(data, origin, uncertainty, invert)
         return values
 
-    d_coef, d_multiplier = invert(at_point, jax.jvp(sides, (inputs,), (moved,))[1])
+    if "x" in moved and linear.residual is None and plan.skips_null_space(*problem.x.shape, len(coef)):
+        # A checkpoint keeps the branch that is not taken from filling its arrays with zeros.
+        branches = (
+            jax.checkpoint(functools.partial(change_of_sides, z), prevent_cse=False) for z in (linear.multiplier, None)
+        )
+        d_sides = lax.cond(in_any_problem((rows.rank < coef.shape[1]) | follows_span), *branches)
+    else:
+        d_sides = change_of_sides(linear.multiplier)
+    d_coef, d_multiplier = invert(at_point, d_sides)
     changes = jax.jvp(results, (inputs, coef), (moved, d_coef))[1]
     error_unit = y_unit * jnp.sqrt(linear.weight_unit.astype(y_unit.dtype))
     d_rows = {name: y_unit * changes[name] for name in ("level", "intercept") if name in changes}
