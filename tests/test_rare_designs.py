@@ -10,6 +10,7 @@ from laws import test_laws_of_the_minimum as minimum
 from laws.law_designs import Problem, Recipe
 from laws.law_judge import Judge
 from laws.ways import WAYS
+from reference import lstsq
 
 import jaxmlr
 
@@ -100,3 +101,42 @@ def test_wide_gradients_under_a_light_ridge_keep_their_digits(twist):
     for at, gradient in enumerate(jax.grad(loss, (0, 1, 2))(*point)):
         moved = [a.astype(float) + 1e-30j * steps[k].astype(float) * (k == at) for k, a in enumerate(point)]
         np.testing.assert_allclose(np.vdot(gradient, steps[at]), by_the_dual(*moved).imag / 1e-30, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("level", "spread"), [(1e4, 3e3), (1e5, 3e4), (1e6, 1e5)])
+def test_a_rounded_total_does_not_spoil_a_close_fit(level, spread):
+    random = np.random.default_rng(0)
+    amount, fee = random.normal(level, spread, 400).round(2), random.exponential(1, 400).round(2)
+    x, y = np.c_[amount, fee, amount + fee].astype(np.float32), random.normal(fee, 1e-3).astype(np.float32)[:, None]
+    result = jaxmlr.fit(x, y, fit_intercept=True)
+    assert result.total_error <= 1.03 * lstsq(x[:, :2], y, fit_intercept=True)[2]
+
+
+def test_the_intercept_makes_up_for_rounded_coefficients_whose_offsets_cancel():
+    random = np.random.default_rng(0)
+    start, duration = random.normal(1.7e9, 1e5, 400).round(), random.exponential(60, 400).round()
+    x, y = np.c_[start, duration, start + duration], random.normal(duration / 60, 0.01)[:, None]
+    result = jaxmlr.fit(x, y, fit_intercept=True)
+    achieved = ((x @ np.asarray(result.coef, float).T + np.asarray(result.intercept) - y) ** 2).sum()
+    np.testing.assert_allclose([achieved, result.total_error], lstsq(x[:, :2], y, fit_intercept=True)[2][0], rtol=0.01)
+
+
+@pytest.mark.parametrize("fit", [jaxmlr.fit, jax.jit(jaxmlr.fit, static_argnames="fit_intercept")])
+@pytest.mark.parametrize("weights", [None, np.ones(50_000)])
+def test_padding_at_both_ends_costs_no_digits(fit, weights, x64):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(50_000, 3))
+    y = random.normal(x @ [[1], [2], [3]], 0.01)
+    x[[0, -1]] = -999_999
+    judge = Judge(way_named("fit-float64"), Problem(x, y, True))
+    exact, coef = judge.exact_fit(), np.asarray(fit(x, y, fit_intercept=True, weights=weights).coef)
+    assert judge.distance(coef, exact) <= 4 * judge.qr_distance(exact)
+
+
+def test_descent_knows_when_it_interpolates(x64):
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        x, y = random.normal(size=(30, 100)), random.normal(size=(30, 1))
+        result = jaxmlr.fit_descent(x, y)
+        assert result.status == jaxmlr.Status.RANK_DEFICIENT
+        np.testing.assert_allclose(result.coef, np.linalg.lstsq(x, y)[0].T, atol=1e-11)

@@ -94,6 +94,13 @@ def split(values: Numbers) -> tuple[Array, ...]:
     return (values.astype(jnp.complex64 if jnp.iscomplexobj(values) else jnp.float32),)
 
 
+def to_single(values: Array) -> Array:
+    """`values` rounded to single precision, in their own type. XLA may drop a cast there and back."""
+    if jnp.iscomplexobj(values):
+        return lax.complex(to_single(values.real), to_single(values.imag))
+    return lax.reduce_precision(values, exponent_bits=8, mantissa_bits=23)
+
+
 def minus(values: Numbers, terms: tuple[Array, ...], dtype: DTypeLike) -> Array:
     """`values - sum(terms)` in `dtype`, rounded only after the large parts have cancelled."""
     own = split(values) if jnp.finfo(dtype).bits < 64 else (values,)

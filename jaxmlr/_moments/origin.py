@@ -18,6 +18,7 @@ from jaxmlr._jax.linalg import round_to, zero_if_bad
 from jaxmlr._jax.machine import Machine
 
 _HEAVY = 0.25  # the share of the largest weight, low enough that evenly spread weights mostly have it
+_PLACES = (0.236, 0.528, 0.809)  # of three samples: away from the ends and from round fractions, where padding sits
 
 
 def samples_of(
@@ -51,7 +52,7 @@ def choose_origin(values: Numbers, weights: Numbers | None, machine: Machine) ->
     d, dtype = values.shape[0], machine.working_dtype(values.dtype)
     if weights is None:
         heaviest = jnp.ones((), machine.widest)
-        a, b, c = (values[sample].astype(dtype) for sample in (0, d // 2, d - 1))
+        a, b, c = (values[sample].astype(dtype) for sample in _spread(0, d))
     else:
         heaviest, picks = _heavy_samples(weights, machine)
         a, b, c = values[picks, jnp.arange(values.shape[1])].astype(dtype)
@@ -99,7 +100,7 @@ def _without_low_bits(origin: Array, spread: Array) -> Array:
 
 
 def _heavy_samples(weights: Numbers, machine: Machine) -> tuple[Array, Array]:
-    """For each column of (d, k) `weights`: the largest, and the first, middle and last sample that come near it."""
+    """For each column of (d, k) `weights`: the largest, and three samples, well apart, that come near it."""
     d, k = weights.shape
     size = plan.samples_per_scan(d, k, machine)
 
@@ -118,17 +119,24 @@ def _heavy_samples(weights: Numbers, machine: Machine) -> tuple[Array, Array]:
     heaviest = extreme(jnp.max, lambda w, _: w, jnp.zeros(k, machine.widest))
     first = extreme(jnp.min, lambda w, i: jnp.where(heavy(w), i, bottom), bottom)
     last = extreme(jnp.max, lambda w, i: jnp.where(heavy(w), i, top), top)
-    middle = extreme(jnp.min, lambda w, i: jnp.where(heavy(w) & (i >= first + (last - first) // 2), i, last), last)
-    return heaviest, jnp.stack([first, middle, last])
+    starts = (first + (last + 1 - first) * jnp.array(_PLACES, machine.widest)[:, None]).astype(jnp.uint32)
+
+    def from_starts(w: Array, i: Array) -> Array:
+        return jnp.where(heavy(w)[:, None] & (i[:, None] >= starts), i[:, None], last)
+
+    return heaviest, extreme(jnp.min, from_starts, jnp.tile(last, (3, 1)))
 
 
 def heavy_samples_on_host(d: int, weights: np.ndarray | None) -> tuple[float, int, list[int]]:
     """The same three samples, after the total weight (NaN if one is invalid) and the number of samples that count."""
     if weights is None:
-        return d, d, [0, d // 2, d - 1]
+        return d, d, _spread(0, d)
     with np.errstate(all="ignore"):
         weight = float(weights.sum(dtype=np.float64)) if weights.min() >= 0 else np.nan
         heavy = weights >= np.float64(_HEAVY * float(weights.max()))
-    first, last = int(heavy.argmax()), d - 1 - int(heavy[::-1].argmax())
-    middle = (first + last) // 2
-    return weight, int(np.count_nonzero(weights != 0)), [first, middle + int(heavy[middle:].argmax()), last]
+    starts = _spread(int(heavy.argmax()), d - int(heavy[::-1].argmax()))
+    return weight, int(np.count_nonzero(weights != 0)), [start + int(heavy[start:].argmax()) for start in starts]
+
+
+def _spread(start: int, stop: int) -> list[int]:
+    return [start + int((stop - start) * place) for place in _PLACES]

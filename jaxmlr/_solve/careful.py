@@ -72,12 +72,12 @@ def _break_ties(verdict: Verdict, ridge: Array, options: Options) -> _Choice:
     v_tied = jnp.where(tied[:, None], v, 0)
     v_tied = v_tied @ eigh(v_tied.conj().T @ v_tied)[1]  # whose leading columns now span it
     # The truncated SVD fits each kept singular vector with coefficients 1 / s long, in units of the noise. A choice
-    # may be four times as long, or as far off, which everyday designs in like units need. Any longer one must cost
-    # only ε of y's squares by being off, and a hundred times that by its rounding.
+    # may be four times as long, or as far off, which everyday designs in like units need. Beyond that, its rounding
+    # may cost 10 ε of y's squares, and where the tie is inexact it may miss by 1e-4, which even a close fit hides.
     precision = options.precision
     costs_eps = max(USUAL_ROUNDINGS, precision.root_noise / precision.result) * 4 * precision.result**0.5
     farthest, longest = (
-        jnp.where(kept, jnp.maximum(4 * inverse_s, most), jnp.inf) for most in (costs_eps, 10 * costs_eps)
+        jnp.where(kept, jnp.maximum(4 * inverse_s, most), jnp.inf) for most in (min(costs_eps, 1e-4), 4 * costs_eps)
     )
 
     def choose(attempt: Array) -> _Choice:

@@ -66,7 +66,9 @@ def judge_rank(moments: Moments, norms: Norms, ridge: Array, options: Options) -
     # A ten-thousandth always stays, since the SVD loses as many digits as the columns then differ in length.
     beyond_ridge = of_data * jnp.sqrt(jnp.maximum(1 - (jnp.sqrt(ridge) / one_if_zero(of_data)) ** 2, 1e-8))
     alive = of_arithmetic > 0
-    spectrum = _spectrum_of(moments, jnp.where(alive, jnp.maximum(of_arithmetic, beyond_ridge), 1), of_arithmetic)
+    # Without a ridge, false noise can only veto a way to break ties, so a third of the bound is margin enough.
+    unseen = of_arithmetic / jnp.where(ridge > 0, 1, 3)
+    spectrum = _spectrum_of(moments, jnp.where(alive, jnp.maximum(of_arithmetic, beyond_ridge), 1), unseen)
     tied = alive & ~_outside_null_space(spectrum)
     dropped_size = jnp.where(tied, jnp.maximum(of_arithmetic, of_data), 0).max()
     is_settled = jnp.sqrt(ridge) > dropped_size

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmlr._jax.batching import select
-from jaxmlr._jax.bits import pack, split
+from jaxmlr._jax.bits import pack, split, to_single
 from jaxmlr._jax.dtypes import is_single, real_dtype
 from jaxmlr._jax.linalg import column_norms, one_if_zero, zero_if_bad
 from jaxmlr._moments.moments import Moments
@@ -89,6 +89,8 @@ def report(solved: Solved) -> Solution:
     from_origin = 0 if centre is None else centre[0].astype(moments.x_mean.dtype).sum(0) - moments.x_origin
     level = moments.y_origin + (moments.y_mean + bias + coef @ (from_origin - moments.x_mean))
     intercept = (moments.y_origin - coef @ moments.x_origin) + (moments.y_mean + bias - coef @ moments.x_mean)
+    if settings.fit_intercept and options.precision.result > options.precision.working:
+        intercept += _shift_by_rounding(solved, level)
 
     of_centring = jnp.sqrt(GRAM_ROUNDINGS * options.precision.working * moments.weight) * jnp.abs(moments.y_mean)
     r2 = jnp.where(factor.norms.y > of_centring, 1 - (residual_norm / factor.norms.y) ** 2, jnp.nan)
@@ -117,8 +119,20 @@ def as_terms(point: Array, settings: Settings) -> Array:
     return zero_if_bad(jnp.stack(terms, -2).astype(settings.dtype))[..., None, :, :]
 
 
+def _shift_by_rounding(solved: Solved, level: Array) -> Array:
+    """(m,) what rounding the coefficients takes from every prediction, if that shows beside the error and y's rounding.
+
+    It does where large offsets cancel between the inputs, as in start + duration = end.
+    """
+    moments, factor, model, options = solved
+    shift = (model.coef - to_single(model.coef)) @ moments.centre
+    root_weight = jnp.sqrt(moments.weight)
+    rounding = 4 * options.precision.result * jnp.hypot(factor.norms.y, root_weight * jnp.abs(level))
+    return jnp.where(root_weight * jnp.abs(shift) > jnp.maximum(0.03 * model.residual_norm, rounding), shift, 0)
+
+
 def _is_in_range(solved: Solved, intercept: Array, level: Array) -> Array:
-    """(m,) whether the results' type can hold the model: nothing overflows, and what underflows does not matter."""
+    """(m,) whether the results' type holds the model: nothing overflows, and underflow costs only a solve's 4 ε."""
     moments, (x_norms, y_norms), limits = solved.moments, solved.factor.norms, jnp.finfo(solved.options.settings.dtype)
     coef, intercept, level = map(jnp.abs, (solved.model.coef, intercept, level))
     root_weight = jnp.sqrt(moments.weight)

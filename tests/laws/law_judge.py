@@ -97,10 +97,10 @@ def assert_minimises(judge, coef, predictions=None, excused=False, slack=0):
     """No worse than the clear fit, to 3% of the error and the rounding of that fit's own predictions.
 
     The smallest of tied solutions may have larger terms, and a tie holds only to 16 of their roundings, not √n.
-    That may cost up to 40 √ε of y's length, beyond which the fit must come first.
+    That may cost up to 16 √ε of y's length, beyond which the fit must come first.
     """
     clear = judge.clear_fit()[0]
-    of_ties = np.minimum(16 / judge.n**0.5 * judge.rounding(coef), 40 * judge.way.eps**0.5 * norms(judge.v))
+    of_ties = np.minimum(16 / judge.n**0.5 * judge.rounding(coef), 16 * judge.way.eps**0.5 * norms(judge.v))
     limit = np.where(excused, np.inf, 1.03**0.5 * judge.objective(clear) + judge.rounding(clear) + of_ties + slack)
     assert_at_most(judge.objective(coef), limit, "the coefficients' residual")
     if predictions is not None:
