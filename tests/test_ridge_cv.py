@@ -1,11 +1,13 @@
 import jax
 import numpy as np
 import pytest
+from processors import this_processor
 from reference import assert_close, assert_fits, exact, lstsq, problem
 from sklearn.model_selection import KFold, LeaveOneOut, ShuffleSplit, TimeSeriesSplit
 
 import jaxmlr
 from jaxmlr import Status
+from jaxmlr._jax.programs import ledger
 
 RIDGES = np.array([1e-10, 1e-2, 1.0, 30.0, 1e20])
 
@@ -164,3 +166,40 @@ def test_bad_arguments_are_named(options, message):
 def test_an_invalid_candidate_is_reported_beside_constant_outputs():
     x, y = problem(20, 3, 2)
     assert (jaxmlr.fit_ridge_cv(x, 0 * y, [1.0, -1.0], per_output=False).status == Status.INVALID_INPUT).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("twist", ["nothing", "units", "a repeated sample", "low rank"])
+def test_very_wide_data_scores_as_it_does_under_jit_and_by_brute_force(twist):
+    x, y = problem(20, 90, 2, noise=1, offset=50)
+    weights, ridges = np.arange(20, dtype=np.float32), np.array([0, 1e-2, 1, 30], np.float32)
+    x[0] = np.nan
+    if twist == "units":
+        x[:, 7] *= 100
+    if twist == "a repeated sample":
+        x[5] = x[9]
+    if twist == "low rank":
+        x = x[:, :6] @ x[1:7]
+
+    def errors(x):
+        return jaxmlr.fit_ridge_cv(x, y, ridges, folds=4, fit_intercept=True, weights=weights).fold_errors
+
+    np.testing.assert_allclose(errors(x), jax.jit(errors)(x), rtol=1e-4)
+    if twist != "low rank":  # whose rounding a ridge would fit
+        want = brute_force(x, y, ridges[1:], folds_and_pairs("count", 20)[1], weights, True)
+        np.testing.assert_allclose(errors(x)[:, 1:], want, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["count", "loo", "time series"])
+def test_a_new_number_of_samples_compiles_nothing(name, caplog):
+    def compiles(d):
+        caplog.clear()
+        with jax.log_compiles():
+            jaxmlr.fit_ridge_cv(*problem(d, 5, 2, noise=1), RIDGES[1:4], folds=folds_and_pairs(name, d)[0])
+        return "Compiling" in caplog.text
+
+    this_processor()
+    jax.clear_caches()
+    ledger.mappings = 0  # as no program is left
+    assert [compiles(d) for d in (100, 101, 333)] == [True, False, False]

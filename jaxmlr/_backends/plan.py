@@ -81,8 +81,8 @@ def is_large_loss(d: int, n: int, m: int) -> bool:
 
 
 def fuses_loss(n: int, m: int, machine: Machine) -> bool:
-    """One pass in float64 beats two in float32 while memory sets the pace. XLA can split only its own over devices."""
-    return n * max(m, 8) <= 2048 and machine.members == 1 and machine.devices == 1
+    """The kernel needs the model in cache. XLA can split only its own products over devices."""
+    return n * max(m, 16) <= 1 << 16 and machine.members == 1 and machine.devices == 1
 
 
 def threads_and_slabs(problems: int, d: int, n: int, m: int) -> tuple[int, int]:
@@ -153,6 +153,11 @@ def projects_outputs(d: int, n: int, m: int, machine: Machine) -> bool:
 def projects_folds(folds: int, d: int, n: int, m: int, machine: Machine) -> bool:
     """The same for training sets of d samples, all of whose factors are then held together."""
     return projects_outputs(d, n, m, machine) and folds * n * min(d, n) <= 1 << 26
+
+
+def rotates_inputs(d: int, n: int) -> bool:
+    """Whether one QR, which leaves d inputs, costs less than the folds save by not multiplying all n."""
+    return n >= 3 * d
 
 
 def outputs_per_projection(d: int, n: int, m: int, machine: Machine) -> int:

@@ -41,7 +41,7 @@ def cross_products(samples: Samples, machine: Machine) -> Sums:
 def residual_products(
     samples: Samples, model: Array, lengths: Array, exactly: Array | bool, machine: Machine
 ) -> Slopes:
-    """The Slopes of this device's samples, likewise."""
+    """The Slopes of this device's samples, likewise. A kernel multiplies in the type of the `model`."""
     if _uses_cpu_kernel(samples, machine):
         from jaxmlr._backends.cpu.launch import kernel_slopes
 
@@ -50,7 +50,7 @@ def residual_products(
 
 
 def fuses_loss(samples: Samples, machine: Machine) -> bool:
-    """Whether `residual_products` gives the loss and its gradient sooner than two products in the data's own type."""
+    """Whether `residual_products` gives the loss and its gradient sooner than two separate products."""
     return plan.fuses_loss(*samples.shape[1:], machine) and _uses_cpu_kernel(samples, machine)
 
 

@@ -55,7 +55,12 @@ def own_numerics() -> Iterator[None]:
         yield
 
 
-def program(function: Callable[P, T]) -> Callable[P, T]:
+def eager_program(function: Callable[P, T]) -> Callable[P, T]:
+    """A `program` that no transformation ever encloses. Its time goes into products, so LLVM need not try hard."""
+    return program(function, {"xla_backend_optimization_level": 1})
+
+
+def program(function: Callable[P, T], compiler_options: dict[str, int] | None = None) -> Callable[P, T]:
     """Compile `function`, whose keyword-only arguments are static."""
 
     @functools.wraps(function)
@@ -64,7 +69,8 @@ def program(function: Callable[P, T]) -> Callable[P, T]:
         with own_numerics():
             return function(*arrays, **static)
 
-    compiled: Any = jax.jit(trace, static_argnames=inspect.getfullargspec(function).kwonlyargs)
+    static_names = inspect.getfullargspec(function).kwonlyargs
+    compiled: Any = jax.jit(trace, static_argnames=static_names, compiler_options=compiler_options)
     ledger.releases.append(compiled.clear_cache)
 
     @functools.wraps(function)

@@ -132,5 +132,4 @@ def _errors(
     loss = Loss(by_row(coef), None if intercept is None else by_row(intercept), *problem[:3])
     is_large = plan.is_large_loss(math.prod(lead) * d, n, m) and not is_complex(dtype) and not layout_of(problem)
     errors = large_errors if is_large else errors_of_rows
-    each = over_problems(lambda loss: errors(loss, precision), len(lead))(loss)
-    return each.sum(-1) if total or one_output else each
+    return over_problems(lambda loss: errors(loss, precision, total or one_output), len(lead))(loss)

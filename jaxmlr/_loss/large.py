@@ -12,6 +12,7 @@ from jax.lax import PrecisionLike
 from jaxmlr._backends.contract import Samples
 from jaxmlr._backends.routes import fuses_loss, residual_products
 from jaxmlr._jax.batching import has_moved, keep_or_redo
+from jaxmlr._jax.dtypes import is_single
 from jaxmlr._jax.machine import Machine
 from jaxmlr._jax.programs import own_numerics
 from jaxmlr._jax.seal import sealed
@@ -21,21 +22,25 @@ T = TypeVar("T")
 Gradients = tuple[Array, Array, Array | None]  # the errors (m,), and each one's gradient in its row and its intercept
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def large_errors(loss: Loss, precision: PrecisionLike) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def large_errors(loss: Loss, precision: PrecisionLike, total: bool) -> Array:
     """`errors_of_rows`, for real numbers."""
-    return _hiding_if_needed(errors_of_rows, loss, precision)
+    return _hiding_if_needed(functools.partial(errors_of_rows, total=total), loss, precision)
 
 
 @functools.partial(large_errors.defjvp, symbolic_zeros=True)
 @own_numerics()
-def _large_errors_jvp(precision: PrecisionLike, primals: tuple[Loss], tangents: tuple[Loss]) -> tuple[Array, Array]:
+def _large_errors_jvp(
+    precision: PrecisionLike, total: bool, primals: tuple[Loss], tangents: tuple[Loss]
+) -> tuple[Array, Array]:
     (loss,), (change,) = primals, tangents
     if has_moved(change[2:]):  # the data
-        return _plain_jvp(errors_of_rows, precision, primals, tangents)
+        return _plain_jvp(functools.partial(errors_of_rows, total=total), precision, primals, tangents)
     errors, in_coef, in_intercept = _gradients(loss, precision)
     rise = (in_coef * change.coef).sum(1) if has_moved(change.coef) else jnp.zeros_like(errors)
-    return errors, rise + in_intercept * change.intercept if has_moved(change.intercept) else rise
+    if has_moved(change.intercept):
+        rise += in_intercept * change.intercept
+    return (errors.sum(), rise.sum()) if total else (errors, rise)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -47,10 +52,11 @@ def _gradients(loss: Loss, precision: PrecisionLike) -> Gradients:
 def _routed_gradients(machine: Machine, loss: Loss, *, precision: PrecisionLike) -> Gradients:
     (m, n), dtype = loss.coef.shape, loss.coef.dtype
     samples = Samples(loss.x, loss.y, None if loss.weights is None else loss.weights[:, 0])
-    if not (loss.shares_weights and fuses_loss(samples, machine)):
+    if (loss.weights is not None and loss.weights.shape[1] > 1) or not fuses_loss(samples, machine):
         return _hiding_if_needed(_plain_gradients, loss, precision)
     model = jnp.vstack([loss.coef.T, jnp.zeros(m) if loss.intercept is None else loss.intercept, jnp.ones(m)])
-    heads, tails, errors = residual_products(samples, model.astype(machine.widest), jnp.ones(n + 1), False, machine)
+    model = model.astype(dtype if is_single(loss.x.dtype) and is_single(loss.y.dtype) else machine.widest)
+    heads, tails, errors = residual_products(samples, model, jnp.ones(n + 1), False, machine)
     results = jnp.column_stack([errors, -2 * (heads + tails)]).astype(dtype)
     if samples.weights is not None:
         results = jnp.where((samples.weights.astype(machine.widest) >= 0).all(), results, jnp.nan)
@@ -59,7 +65,7 @@ def _routed_gradients(machine: Machine, loss: Loss, *, precision: PrecisionLike)
 
 def _plain_gradients(loss: Loss, precision: PrecisionLike, hides: bool = True) -> Gradients:
     def errors_of(coef: Array, intercept: Array | None) -> Array:
-        return errors_of_rows(loss._replace(coef=coef, intercept=intercept), precision, hides)
+        return errors_of_rows(loss._replace(coef=coef, intercept=intercept), precision, hides=hides)
 
     errors, pull_back = jax.vjp(errors_of, loss.coef, loss.intercept)
     return errors, *pull_back(jnp.ones_like(errors))

@@ -29,30 +29,26 @@ class Loss(NamedTuple):
     y: Numbers
     weights: Numbers | None
 
-    @property
-    def shares_weights(self) -> bool:
-        return self.weights is None or self.weights.shape[1] == 1
 
-
-def errors_of_rows(loss: Loss, precision: PrecisionLike, hides: bool = True) -> Array:
-    """(m,) E_LR of each row. Only if it `hides` may a sample of weight zero hold a bad value."""
-    if loss.weights is not None and loss.shares_weights:
-        loss, axis = loss._replace(weights=loss.weights[:, 0]), None
-    else:
-        axis = 1
-    return jax.vmap(functools.partial(_row_error, precision=precision, hides=hides), (0, 0, None, 1, axis))(*loss)
+def errors_of_rows(loss: Loss, precision: PrecisionLike, total: bool = False, hides: bool = True) -> Array:
+    """(m,) E_LR of each row, or their `total`. Only if it `hides` may a sample of weight zero hold a bad value."""
+    if loss.weights is not None:
+        # Given for each output, the weights keep the residuals in y's layout; otherwise `vmap` transposes those.
+        w = loss.weights.astype(real_dtype(loss.coef.dtype))
+        loss = loss._replace(weights=jnp.broadcast_to(jnp.where(w >= 0, w, jnp.nan), loss.y.shape))
+    errors = jax.vmap(functools.partial(_row_error, precision=precision, hides=hides), (0, 0, None, 1, 1))(*loss)
+    return errors.sum() if total else errors
 
 
 def _row_error(
-    a: Array, b: Array | None, x: Numbers, y: Numbers, weights: Numbers | None, precision: PrecisionLike, hides: bool
+    a: Array, b: Array | None, x: Numbers, y: Numbers, w: Array | None, precision: PrecisionLike, hides: bool
 ) -> Array:
-    residual = _residual(a, b, x, y, precision, hides and weights is not None)
-    if weights is None:
+    residual = _residual(a, b, x, y, precision, hides and w is not None)
+    if w is None:
         return squares(residual).sum()
-    w = weights.astype(real_dtype(a.dtype))
     if hides:  # a finite residual stays, even at weight zero, since it is the derivative in that weight
         residual = jnp.where((w == 0) & ~(jnp.abs(residual) < jnp.finfo(a.dtype).max ** 0.5), 0, residual)
-    return (jnp.where(w >= 0, w, jnp.nan) * squares(residual)).sum()
+    return (w * squares(residual)).sum()
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(4, 5))

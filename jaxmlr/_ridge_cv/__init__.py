@@ -20,7 +20,7 @@ from jaxmlr._inputs.problem import Data, Problem, checked, drop_outputs, read_da
 from jaxmlr._jax.batching import over_problems
 from jaxmlr._jax.bits import Numbers, to_host
 from jaxmlr._jax.machine import Machine
-from jaxmlr._jax.programs import is_eager_on_host, program
+from jaxmlr._jax.programs import eager_program, is_eager_on_host, program
 from jaxmlr._jax.seal import restore, sealed
 from jaxmlr._results import Fit
 from jaxmlr._ridge_cv.folds import Folds, make_folds
@@ -122,20 +122,24 @@ def _scores(data: Data, ridges: Numbers, folds: Folds | None, settings: Settings
         folds = folds and folds.in_a_usual_length(problem.x.shape[0])
     else:
         problem = data.problem()
-    scores = _score(problem, ridges, folds, settings=settings, effort=Effort.FAST)
+    scores = _score_eagerly(problem, ridges, folds, settings=settings, effort=Effort.FAST)
     if np.isnan(to_host(scores.errors)).any():
         return _score(problem, ridges, folds, settings=settings, effort=Effort.AS_NEEDED)
     return scores
 
 
-@program
-def _score(problem: Problem, ridges: Numbers, folds: Folds | None, *, settings: Settings, effort: Effort) -> Scores:
+def _score_problems(
+    problem: Problem, ridges: Numbers, folds: Folds | None, *, settings: Settings, effort: Effort
+) -> Scores:
     def scores(problem: Problem) -> Scores:
         if folds is None:
             return leave_one_out_scores(problem, ridges, settings=settings, effort=effort)
         return fold_scores(problem, ridges, folds, settings=settings, effort=effort)
 
     return over_problems(scores, problem.x.ndim - 2)(checked(problem)[0])
+
+
+_score, _score_eagerly = program(_score_problems), eager_program(_score_problems)
 
 
 @program

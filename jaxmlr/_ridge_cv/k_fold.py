@@ -9,9 +9,11 @@ from jax import Array, lax
 
 from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples
+from jaxmlr._backends.samples import counted, read
 from jaxmlr._inputs.problem import Problem
 from jaxmlr._jax.bits import Numbers
 from jaxmlr._jax.blocks import Index
+from jaxmlr._jax.linalg import qr, zero_if_bad
 from jaxmlr._jax.machine import Machine
 from jaxmlr._jax.seal import sealed, stow
 from jaxmlr._moments.measure import gram_moments, triangle_moments
@@ -34,6 +36,10 @@ def fold_scores(
     machine: Machine, problem: Problem, ridges: Numbers, folds: Folds, *, settings: Settings, effort: Effort
 ) -> Scores:
     """The Scores, stowed."""
+    # Rotated inputs hide which columns are noise. That matters only where no fast factor can be trusted.
+    if effort is Effort.FAST and plan.rotates_inputs(*problem.x.shape):
+        problem = _in_d_inputs(problem, settings.fit_intercept, machine)
+        settings = settings._replace(x_is_single=bool(settings.x_is_single))
     options = Options.of(ridges, None, settings, machine)._replace(effort=effort)
     scorer, count = Scorer.of(problem, folds.indices, options), len(folds.test)
 
@@ -60,6 +66,15 @@ def fold_scores(
     else:
         errors = _by_merging(score_moments, scorer, folds)
     return stow(Scores(errors, scorer.unit))
+
+
+def _in_d_inputs(problem: Problem, centred: bool, machine: Machine) -> Problem:
+    """The same samples in a basis of their span, in which every ridge predicts as it did."""
+    u, _, weights = read(samples_of(problem, centred, machine), machine)
+    u = counted(u, weights)
+    is_bad, u = ~jnp.isfinite(u).all(1, keepdims=True), zero_if_bad(u)
+    largest_first = jnp.argsort(-jnp.abs(u).max(0))  # so that small inputs keep their digits
+    return problem._replace(x=jnp.where(is_bad, jnp.nan, qr(u.T[largest_first])[1].T))
 
 
 def _by_merging(score: Callable[[Array, Moments], Array], scorer: Scorer, folds: Folds) -> Array:
@@ -104,7 +119,9 @@ def _by_projection(scorer: Scorer, folds: Folds) -> Array:
         every = jnp.arange(len(folds.test))
         factors = lax.map(factor_of, every)
         errors = lax.map(lambda pair: score(*pair), (every, factors))
-        return errors.swapaxes(0, 1), factors._replace(largest_ridge=factors.largest_ridge.min())
+        return errors.swapaxes(0, 1), factors._replace(
+            ridge=factors.ridge[0], largest_ridge=factors.largest_ridge.min()
+        )
 
     return for_every_ridge(solve, scorer.options.with_inverse()).swapaxes(0, 1)
 

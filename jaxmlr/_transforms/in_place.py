@@ -20,7 +20,7 @@ from jaxmlr._inputs.arrays import accept
 from jaxmlr._inputs.problem import Data, Problem, accept_ridge, checked_ridge
 from jaxmlr._jax.bits import Numbers, Packed
 from jaxmlr._jax.machine import Machine, default_machine
-from jaxmlr._jax.programs import is_eager_on_host, program
+from jaxmlr._jax.programs import eager_program, is_eager_on_host
 from jaxmlr._jax.seal import sealed
 from jaxmlr._moments.measure import gram_moments
 from jaxmlr._moments.origin import choose_origin, heavy_samples_on_host
@@ -98,7 +98,7 @@ def _lend(x: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> tuple[np.
     return numbers.view(np.uint32).reshape(-1, 2), forms
 
 
-@program
+@eager_program
 def _solve(loan: Any, ridge: Numbers | None, rcond: Numbers | None, *, job: _Job, effort: Effort) -> tuple[Any, Array]:
     ridge = checked_ridge(ridge, rcond, job.forms[1].columns)
     solution, served = _solve_borrowed(loan, ridge, rcond, job=job, effort=effort)

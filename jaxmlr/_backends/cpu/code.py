@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from llvmlite import ir
 
-BYTE, INT32, INT, FLOAT, POINTER = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.DoubleType(), ir.PointerType()
+BYTE, INT32, INT, POINTER = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.PointerType()
 FLOAT64 = np.dtype(np.float64)
 
 
 class Value:
-    """A 64-bit integer, an address, or a vector of float64. A number beside one takes its type."""
+    """A 64-bit integer, an address, or a vector of floats. A number beside one takes its type."""
 
     def __init__(self, code: Code, raw: ir.Value) -> None:
         self.code, self.raw = code, raw
@@ -71,7 +71,8 @@ class Value:
 
     def math(self, name: str, *others: Value) -> Value:
         """One of LLVM's functions of vectors, such as sqrt or fma."""
-        return self.code.call(f"llvm.{name}.v{self.raw.type.count}f64", self.raw.type, self, *others)
+        kind = self.raw.type
+        return self.code.call(f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}", kind, self, *others)
 
     def load(self, kind: ir.Type) -> Value:
         return Value(self.code, self.code.builder.load(self.raw, typ=kind, align=1))
@@ -125,8 +126,8 @@ class Code:
     def index(self, value: Value | float) -> Value:
         return value if isinstance(value, Value) else Value(self, INT(value))
 
-    def full(self, lanes: int, value: float) -> Value:
-        return Value(self, ir.VectorType(FLOAT, lanes)([float(value)] * lanes))
+    def full(self, lanes: int, value: float, dtype: np.dtype = FLOAT64) -> Value:
+        return Value(self, ir.VectorType(_element_type(dtype), lanes)([float(value)] * lanes))
 
     def range(self, first: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
         index, (test, body, done) = Variable(self.index(first)), (self.function.append_basic_block() for _ in range(3))
@@ -173,17 +174,19 @@ class Code:
 
 
 class Matrix(NamedTuple):
-    """Numbers in memory, at any alignment, which are read as float64.
+    """Numbers in memory, at any alignment.
 
     Attributes:
         stride: the bytes from one line to the next.
         step: the bytes from one entry of a line to the next; None if they are adjacent.
+        working: the type in which they are read.
     """
 
     start: Value
     stride: Index
     dtype: np.dtype = FLOAT64
     step: Value | None = None
+    working: np.dtype = FLOAT64
 
     def address(self, line: Index, column: Index) -> Value:
         code = self.start.code
@@ -201,13 +204,14 @@ class Matrix(NamedTuple):
             raw = ir.VectorType(element, lanes)(None)
             for lane in range(lanes):
                 raw = code.builder.insert_element(raw, self.address(line, column + lane).load(element).raw, INT32(lane))
-        return Value(code, _widened(code.builder, raw, self.dtype))
+        return Value(code, _as_floats(code.builder, raw, self.dtype, self.working))
 
     def store(self, line: Index, column: Index, vector: Value) -> None:
         self.address(line, column).store(vector)
 
     def add(self, line: Index, column: Index, vector: Value) -> None:
         address = self.address(line, column)
+        vector = Value(vector.code, _resized(vector.code.builder, vector.raw, self.dtype))
         address.store(address.load(vector.raw.type) + vector)
 
     def copy_line(self, line: Index, source: Matrix, length: int, lanes: int) -> None:
@@ -216,16 +220,22 @@ class Matrix(NamedTuple):
 
 
 def _element_type(dtype: np.dtype) -> ir.Type:
-    floats = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": FLOAT}
+    floats = {"float16": ir.HalfType(), "float32": ir.FloatType(), "float64": ir.DoubleType()}
     return floats.get(dtype.name, ir.IntType(8 * dtype.itemsize))
 
 
-def _widened(builder: ir.IRBuilder, raw: ir.Value, dtype: np.dtype) -> ir.Value:
+def _as_floats(builder: ir.IRBuilder, raw: ir.Value, dtype: np.dtype, working: np.dtype) -> ir.Value:
     def vector_of(element: ir.Type) -> ir.Type:
         return ir.VectorType(element, raw.type.count)
 
     if dtype == jnp.bfloat16:  # the upper half of a float32
         bits = builder.shl(builder.zext(raw, vector_of(INT32)), vector_of(INT32)([16] * raw.type.count))
-        return builder.fpext(builder.bitcast(bits, vector_of(ir.FloatType())), vector_of(FLOAT))
-    convert = {"f": builder.fpext, "i": builder.sitofp}.get(dtype.kind, builder.uitofp)
-    return convert(raw, vector_of(FLOAT))
+        raw = builder.bitcast(bits, vector_of(ir.FloatType()))
+    elif dtype.kind != "f":
+        return (builder.sitofp if dtype.kind == "i" else builder.uitofp)(raw, vector_of(_element_type(working)))
+    return _resized(builder, raw, working)
+
+
+def _resized(builder: ir.IRBuilder, floats: ir.Value, dtype: np.dtype) -> ir.Value:
+    convert = builder.fptrunc if floats.type.element == ir.DoubleType() else builder.fpext
+    return convert(floats, ir.VectorType(_element_type(dtype), floats.type.count))

@@ -25,17 +25,17 @@ from jaxmlr._jax.unstable import custom_vmap
 
 def kernel_sums(samples: Samples, machine: Machine) -> Sums:
     _, n, m = samples.shape
-    sums = _over_samples(SumsKernel(_form(samples)), samples)
+    sums = _over_samples(SumsKernel(_form(samples, machine.widest)), samples)
     x, y = (None, None) if samples.x_origin is None else (sums[-2, :n], sums[-2, n : n + m])
     return Sums(x, y, sums[:n, :n], sums[:n, n : n + m], sums[-1, n : n + m])
 
 
 def kernel_slopes(samples: Samples, model: Array, lengths: Array, exactly: Array | bool, machine: Machine) -> Slopes:
-    (_, n, m), kernel = samples.shape, SlopesKernel(_form(samples))
+    (_, n, m), kernel = samples.shape, SlopesKernel(_form(samples, model.dtype))
     lines = np.r_[:n, kernel.half - 1]
     anchors = jnp.concatenate([lengths[:n], jnp.ones(kernel.half - 1 - n), lengths[n:]])
     model = jnp.pad(model, ((0, 0), (0, kernel.shape[1] - m)))
-    anchors, flag = 1.5 * 64 * power_of_two(anchors), jnp.asarray(exactly, jnp.int64)
+    anchors, flag = 1.5 * 64 * power_of_two(anchors).astype(model.dtype), jnp.asarray(exactly, jnp.int64)
     sums = _over_samples(kernel, samples, model, anchors, flag)[:, :m]
     return Slopes(sums[lines].T, sums[kernel.half + lines].T, sums[-1])
 
@@ -47,13 +47,17 @@ def kernel_inverse_cholesky(gram: Array) -> Array:
     return _launch(kernel, lambda count: Schedule(plan.threads_of_elimination(count, n), 1, count, n), gram).T
 
 
-def _form(samples: Samples) -> Form:
+def _form(samples: Samples, working: np.dtype) -> Form:
     def stored(values: Numbers | Borrowed) -> Stored:
         return values.stored if isinstance(values, Borrowed) else Stored(math.prod(values.shape[1:]), values.dtype)
 
     target, weights = processor.current(), None if samples.weights is None else stored(samples.weights)
     assert target is not None
-    return Form(stored(samples.x), stored(samples.y), weights, plan.samples_per_panel(*samples.shape[1:]), target)
+    target, depth = (
+        target._replace(lanes=target.lanes * 8 // working.itemsize),
+        plan.samples_per_panel(*samples.shape[1:]),
+    )
+    return Form(stored(samples.x), stored(samples.y), weights, depth, target, working)
 
 
 def _over_samples(kernel: native.Kernel, samples: Samples, *own: Array) -> Array:

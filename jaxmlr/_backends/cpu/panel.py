@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from jaxmlr._backends.cpu.code import Code, Index, Matrix, Value, Variable
+import numpy as np
+
+from jaxmlr._backends.cpu.code import FLOAT64, Code, Index, Matrix, Value, Variable
 from jaxmlr._backends.cpu.layout import Stored
 from jaxmlr._backends.cpu.processor import Processor
 
@@ -14,18 +16,24 @@ Step = Callable[[Value], None]  # more work for each step of a tile's loop
 
 
 class Form(NamedTuple):
-    """All that a kernel is compiled for. `depth` is the number of samples in a panel."""
+    """All that a kernel is compiled for. `depth` is the number of samples in a panel, and `working` its type."""
 
     x: Stored
     y: Stored
     weights: Stored | None
     depth: int
     processor: Processor
+    working: np.dtype = FLOAT64
+
+    def matrix(self, start: Value, length: int) -> Matrix:
+        """Lines of this length, in the working type."""
+        return Matrix(start, length * self.working.itemsize, self.working, working=self.working)
 
 
-def line_length(count: int) -> int:
+def line_length(count: int, dtype: np.dtype = FLOAT64) -> int:
     """Room for `count` numbers in an odd number of cache lines, so that a column does not evict itself."""
-    return 8 * (-(-count // 8) | 1)
+    in_a_line = CACHE_LINE // dtype.itemsize
+    return in_a_line * (-(-count // in_a_line) | 1)
 
 
 class Operand(NamedTuple):
@@ -59,15 +67,17 @@ class Slab(NamedTuple):
     @classmethod
     def of(cls, share: Share, form: Form) -> "Slab":
         x, y, *weights = (
-            Matrix(start + share.first * stride, stride, stored.dtype, step if stored.is_strided else None)
+            Matrix(
+                start + share.first * stride, stride, stored.dtype, step if stored.is_strided else None, form.working
+            )
             for (start, stride, step), stored in zip(share.operands, form[:3], strict=False)
             if stored is not None
         )
-        origin = Matrix(share.operands[3].start, 0)
+        origin = Matrix(share.operands[3].start, 0, working=form.working)
         return cls(share.code, form, x, y, weights[0] if weights else None, origin, share.stop - share.first)
 
     def weight(self, sample: Value) -> Value:
-        return self.code.full(1, 1) if self.weights is None else self.weights.load(sample, 0, 1)
+        return self.code.full(1, 1, self.form.working) if self.weights is None else self.weights.load(sample, 0, 1)
 
     def widen(self, first: Value, count: Value, panel: Matrix, y_column: int, factors: Matrix, weigh: bool) -> None:
         """Fill the panel with [u v]: zero where the (count, 1) `factors` are not positive; times them if `weigh`."""
@@ -120,6 +130,7 @@ class Tile(NamedTuple):
     height: int
     vectors: int
     lanes: int
+    working: np.dtype = FLOAT64
 
     def places(self) -> list[tuple[int, int]]:
         """The line and the first column of each vector."""
@@ -127,7 +138,9 @@ class Tile(NamedTuple):
 
     def filled(self, initial: Callable[[int], Value] | None = None) -> dict[tuple[int, int], Variable]:
         """A variable for each place: zero, or `initial(line)`."""
-        lines = [self.code.full(self.lanes, 0) if initial is None else initial(h) for h in range(self.height)]
+        lines = [
+            self.code.full(self.lanes, 0, self.working) if initial is None else initial(h) for h in range(self.height)
+        ]
         return {place: Variable(lines[place[0]]) for place in self.places()}
 
     def factors(

@@ -28,12 +28,12 @@ class SlopesKernel(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return 2 * self.half + 1, line_length(self.form.y.columns)
+        return 2 * self.half + 1, line_length(self.form.y.columns, self.form.working)
 
     @property
     def _panel_length(self) -> int:
         """For u, v and the weights."""
-        return line_length(self.processor.padded(self.form.x.columns) + self.processor.padded(self.form.y.columns) + 1)
+        return line_length(self.half + self.processor.padded(self.form.y.columns), self.form.working)
 
     @property
     def scratch(self) -> int:
@@ -43,12 +43,11 @@ class SlopesKernel(NamedTuple):
         slab = Slab.of(share, self.form)
         code, form, (lanes, height) = slab.code, self.form, self.form.processor[-2:]
         n, y_column, m = form.x.columns, self.half - 1, self.processor.padded(form.y.columns)
-        model, anchors, flag = (Matrix(operand.start, 8) for operand in share.operands[4:])
-        model = model._replace(stride=8 * self.shape[1])
-        sums, panel = Matrix(result, 8 * self.shape[1]), Matrix(scratch, 8 * self._panel_length)
+        model, anchors = form.matrix(share.operands[4].start, self.shape[1]), form.matrix(share.operands[5].start, 1)
+        sums, panel = Matrix(result, 8 * self.shape[1]), form.matrix(scratch, self._panel_length)
         outputs, weights = panel.corner(0, y_column), panel.corner(0, y_column + m)
-        one = Matrix(panel.address(form.depth, 0), 0)
-        one.store(0, 0, code.full(1, 1))
+        one = form.matrix(panel.address(form.depth, 0), 0)
+        one.store(0, 0, code.full(1, 1, form.working))
 
         for first in code.range(0, slab.length, form.depth):
             count = (slab.length - first).at_most(form.depth)
@@ -57,10 +56,11 @@ class SlopesKernel(NamedTuple):
             slab.widen(first, count, panel, y_column, weights, weigh=False)
 
             for k, vectors in strips(code, m, lanes):
-                tile, residuals, of_strip = Tile(code, height, vectors, lanes), outputs.corner(0, k), sums.corner(0, k)
+                tile = Tile(code, height, vectors, lanes, form.working)
+                residuals, of_strip = outputs.corner(0, k), sums.corner(0, k)
                 self._weigh_residuals(tile, count, panel, model.corner(0, k), residuals, weights, of_strip)
                 prefetch = slab.prefetcher(first, -(-n // height))
-                for is_exact in code.cases(flag.start.word(0), (0, 1)):
+                for is_exact in code.cases(share.operands[6].start.word(0), (0, 1)):
                     tile = tile._replace(height=min(n, height // (1 + is_exact)))
                     for j in code.range(0, n, tile.height):
                         args = panel.corner(0, j), residuals, count, anchors.corner(j, 0), of_strip.corner(j, 0)
@@ -75,7 +75,7 @@ class SlopesKernel(NamedTuple):
         code, n, lanes = tile.code, self.form.x.columns, tile.lanes
         errors = tile._replace(height=1).filled()
         for i in code.range(0, count, tile.height):
-            by_input = Matrix(panel.address(i, 0), 8, step=code.index(panel.stride))
+            by_input = self.form.matrix(panel.address(i, 0), 1)._replace(step=code.index(panel.stride))
             for (h, k), fitted in tile.product(by_input, model, n).items():
                 r = (outputs.load(i + h, k, lanes) - fitted - model.load(n, k, lanes)) * model.load(n + 1, k, lanes)
                 weight = weights.load(i + h, 0, 1).spread(lanes)
