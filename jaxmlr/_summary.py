@@ -28,16 +28,17 @@ from jaxmlr._inputs.problem import (
 from jaxmlr._jax.batching import over_problems
 from jaxmlr._jax.bits import Numbers, Packed, checksum, pack, to_host
 from jaxmlr._jax.dtypes import deserved_dtype, is_single, result_dtype
-from jaxmlr._jax.programs import is_eager_on_host, program
+from jaxmlr._jax.programs import eager_program, is_eager_on_host, program
 from jaxmlr._jax.unstable import Tracer
 from jaxmlr._moments.moments import Moments
 from jaxmlr._results import Fit, storage
 from jaxmlr._results.storage import Kind
 from jaxmlr._solve.options import Goal, Settings
 from jaxmlr._solve.quadratic import stowed_errors
-from jaxmlr._transforms.in_place import in_a_usual_length
+from jaxmlr._transforms.in_place import Forms, lent, measure_borrowed, reads_in_place
 from jaxmlr._transforms.sharding import Layout, layout_of
 from jaxmlr._transforms.stowed import measure_stowed, merge_stowed, solve_stowed
+from jaxmlr._transforms.stream import in_a_usual_length
 
 _ALTERED = "This Summary's leaves were altered. They are raw bits, so combine summaries only with + or sum()."
 
@@ -206,6 +207,9 @@ def summarize(x: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None) -
         [2.0]
     """
     data = read_data(x, y, weights)
+    if reads_in_place(data, Settings.of(data, True)):
+        with lent(data) as (loan, forms):
+            return _summarize_in_place(loan, forms=forms, kind=_kind_of(data))
     if isinstance(data.x, np.ndarray) and data.x.ndim == 2 and is_eager_on_host(*data[:3]):
         data.check()
         return summarize_problem(in_a_usual_length(data), data)
@@ -215,16 +219,28 @@ def summarize(x: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None) -
 def summarize_problem(problem: Problem, data: Data) -> Summary:
     """The Summary of `problem`, which holds the samples of `data`."""
     require_real("summarize", x=data.x, y=data.y)
+    return _summarize(problem, kind=_kind_of(data), layout=layout_of(problem))
+
+
+def _kind_of(data: Data) -> Kind:
     x_precision = "float32" if is_single(data.x.dtype) or data.mixed_precision else "float64"
     precision, one_output = deserved_dtype(data.x.dtype, data.y.dtype).name, data.y.ndim < data.x.ndim
-    kind = Kind(x_precision, precision, one_output, data.mixed_precision, data.labels, data.y_labels)
-    return _summarize(problem, kind=kind, layout=layout_of(problem))
+    return Kind(x_precision, precision, one_output, data.mixed_precision, data.labels, data.y_labels)
+
+
+def _for_any_fit(kind: Kind) -> Settings:
+    """A Summary keeps all its digits, whatever x64 now is."""
+    return Settings(True, np.dtype(kind.precision), kind.x_is_single, is_single(kind.precision))
 
 
 @program
 def _summarize(problem: Problem, *, kind: Kind, layout: Layout | None) -> Summary:
-    settings = Settings(True, np.dtype(kind.precision), kind.x_is_single, is_single(kind.precision))
-    return Summary._of(measure_stowed(problem, settings=settings, layout=layout), kind)
+    return Summary._of(measure_stowed(problem, settings=_for_any_fit(kind), layout=layout), kind)
+
+
+@eager_program
+def _summarize_in_place(loan: Array, *, forms: Forms, kind: Kind) -> Summary:
+    return Summary._of(measure_borrowed(loan, forms=forms, settings=_for_any_fit(kind)), kind)
 
 
 @program
@@ -252,7 +268,7 @@ def _infer(summary: Summary, *, fit_intercept: bool) -> Inference:
 
 
 def _settings(kind: Kind, fit_intercept: bool, goal: Goal) -> Settings:
-    return Settings(fit_intercept, result_dtype(kind.precision), kind.x_is_single, is_single(kind.precision), goal)
+    return _for_any_fit(kind)._replace(fit_intercept=fit_intercept, dtype=result_dtype(kind.precision), goal=goal)
 
 
 @program

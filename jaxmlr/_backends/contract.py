@@ -81,3 +81,7 @@ class Slopes(NamedTuple):
     heads: Array
     tails: Array
     errors: Array
+
+
+# R and Qᴴ √W v from the QR of √W u, or of √W [1 u] if there is an origin; and (m,) the lengths of what v has left.
+Triangle = tuple[Array, Array, Array]

@@ -18,6 +18,7 @@ from jaxmlr._jax.machine import Machine
 LONGEST_DIGIT_CHUNK = 1 << 16  # products of bytes then add up to 2^30 at most, and of whole numbers to 2^62
 DIGIT_STEP = 128  # the samples that the matrix units take at a time
 UNROLLED_ELIMINATION = 4  # up to this many inputs, elimination is a handful of fused operations
+SAMPLES_PER_REFLECTION = 64  # a CPU kernel's QR reads its panel once for each input, so that should stay in cache
 OUTPUTS_WORTH_A_COPY = 128  # from here, transposing x costs little beside its product with y
 MAPPED_BYTES = 1 << 27  # a larger file is never read whole, since memory may be capped in ways we cannot see
 BATCHES_IN_FLIGHT = 2  # one on the device while the next is fetched

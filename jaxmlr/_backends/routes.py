@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxmlr._backends import plan
-from jaxmlr._backends.contract import Samples, Slopes, Sums
+from jaxmlr._backends.contract import Samples, Slopes, Sums, Triangle
 from jaxmlr._backends.cpu import processor
 from jaxmlr._backends.cpu.layout import Borrowed
 from jaxmlr._backends.cuda.digits import digit_sums
@@ -47,6 +47,15 @@ def residual_products(
 
         return kernel_slopes(samples, model, lengths, exactly, machine)
     return xla_slopes(samples, model, lengths, exactly, machine)
+
+
+def triangle_by_kernel(samples: Samples, inputs: int, machine: Machine) -> Triangle | None:
+    """That of this device's samples, if a kernel can find it. Inputs past the first `inputs` count as outputs."""
+    if not _uses_cpu_kernel(samples, machine):
+        return None
+    from jaxmlr._backends.cpu.launch import kernel_triangle
+
+    return kernel_triangle(samples, inputs, machine)
 
 
 def fuses_loss(samples: Samples, machine: Machine) -> bool:

@@ -38,7 +38,7 @@ def _large_errors_jvp(
         return _plain_jvp(functools.partial(errors_of_rows, total=total), precision, primals, tangents)
     errors, in_coef, in_intercept = _gradients(loss, precision)
     rise = (in_coef * change.coef).sum(1) if has_moved(change.coef) else jnp.zeros_like(errors)
-    if has_moved(change.intercept):
+    if in_intercept is not None and change.intercept is not None and has_moved(change.intercept):
         rise += in_intercept * change.intercept
     return (errors.sum(), rise.sum()) if total else (errors, rise)
 
@@ -68,7 +68,8 @@ def _plain_gradients(loss: Loss, precision: PrecisionLike, hides: bool = True) -
         return errors_of_rows(loss._replace(coef=coef, intercept=intercept), precision, hides=hides)
 
     errors, pull_back = jax.vjp(errors_of, loss.coef, loss.intercept)
-    return errors, *pull_back(jnp.ones_like(errors))
+    in_coef, in_intercept = pull_back(jnp.ones_like(errors))
+    return errors, in_coef, in_intercept
 
 
 def _hiding_if_needed(function: Callable[..., T], loss: Loss, precision: PrecisionLike) -> T:

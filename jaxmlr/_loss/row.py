@@ -32,11 +32,13 @@ class Loss(NamedTuple):
 
 def errors_of_rows(loss: Loss, precision: PrecisionLike, total: bool = False, hides: bool = True) -> Array:
     """(m,) E_LR of each row, or their `total`. Only if it `hides` may a sample of weight zero hold a bad value."""
+    w = None
     if loss.weights is not None:
         # Given for each output, the weights keep the residuals in y's layout; otherwise `vmap` transposes those.
         w = loss.weights.astype(real_dtype(loss.coef.dtype))
-        loss = loss._replace(weights=jnp.broadcast_to(jnp.where(w >= 0, w, jnp.nan), loss.y.shape))
-    errors = jax.vmap(functools.partial(_row_error, precision=precision, hides=hides), (0, 0, None, 1, 1))(*loss)
+        w = jnp.broadcast_to(jnp.where(w >= 0, w, jnp.nan), loss.y.shape)
+    row_error = functools.partial(_row_error, precision=precision, hides=hides)
+    errors = jax.vmap(row_error, (0, 0, None, 1, 1))(loss.coef, loss.intercept, loss.x, loss.y, w)
     return errors.sum() if total else errors
 
 

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples, Sums
-from jaxmlr._backends.routes import cross_products
+from jaxmlr._backends.routes import cross_products, triangle_by_kernel
 from jaxmlr._backends.samples import read, read_block, read_weights, root_weigh, weigh
 from jaxmlr._jax.blocks import Index, fold_blocks, sum_blocks, take_block
 from jaxmlr._jax.linalg import column_norms, one_if_zero, squares
@@ -15,10 +15,10 @@ from jaxmlr._jax.unstable import MemoryLayout, with_layout_constraint
 from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.scatter import Gram, Root
 
+Totals = tuple[Array, Array]  # the total weight, NaN if any weight is invalid, and the number of samples that count
 
-def gram_moments(
-    samples: Samples, machine: Machine, sums: Sums | None = None, totals: tuple[Array, Array] | None = None
-) -> Moments:
+
+def gram_moments(samples: Samples, machine: Machine, sums: Sums | None = None, totals: Totals | None = None) -> Moments:
     """Moments with a Gram, which holds the normal equations; from this device's `sums`, or the `totals`, if known."""
     sums = machine.add_shards(cross_products(samples, machine) if sums is None else sums)
     weight, count = totals or _totals(samples, machine)
@@ -31,9 +31,9 @@ def gram_moments(
     return _centred(samples, weight, count, x_mean, y_mean, gram.plus(of_means))
 
 
-def triangle_moments(samples: Samples, machine: Machine) -> Moments:
+def triangle_moments(samples: Samples, machine: Machine, totals: Totals | None = None) -> Moments:
     """Moments with a square Root, by blocked Householder QR, for data that cannot afford to be squared."""
-    root, (weight, count) = _triangle(samples, machine), _totals(samples, machine)
+    root, (weight, count) = _triangle(samples, machine), totals or _totals(samples, machine)
     if samples.x_origin is None:
         return Moments.about_zero(weight, count, root)
     # Eliminating the column of ones leaves the means in the first line of the triangle, and centres the others.
@@ -59,8 +59,7 @@ def _centred(samples: Samples, weight: Array, count: Array, x: Array, y: Array, 
     return Moments(weight, count, x_origin, y_origin, x, y, scatter)
 
 
-def _totals(samples: Samples, machine: Machine) -> tuple[Array, Array]:
-    """The total weight, NaN if any weight is invalid, and the number of samples that count."""
+def _totals(samples: Samples, machine: Machine) -> Totals:
     d, weights = samples.shape[0], samples.weights
     if weights is None:
         return machine.add_shards((jnp.asarray(d, machine.widest),) * 2)
@@ -76,6 +75,16 @@ def _totals(samples: Samples, machine: Machine) -> tuple[Array, Array]:
 
 def _triangle(samples: Samples, machine: Machine) -> Root:
     """The square Root of the samples √w [u v]; if they have an origin, of √w [1 u v]."""
+    found = triangle_by_kernel(samples, samples.shape[1], machine)
+    root = _triangle_in_blocks(samples, machine) if found is None else Root(*found)
+    if not machine.sample_axes:
+        return root
+    parts = root.x, root.y, root.rest[None]
+    x, y, rests = jax.tree.map(lambda a: lax.all_gather(a, machine.sample_axes, tiled=True), parts)
+    return Root(x, y, column_norms(rests)).compact()
+
+
+def _triangle_in_blocks(samples: Samples, machine: Machine) -> Root:
     d, n, m = samples.shape
     centred, size = samples.x_origin is not None, plan.samples_per_qr(d, n, m, machine)
 
@@ -90,9 +99,4 @@ def _triangle(samples: Samples, machine: Machine) -> Root:
 
     k, dtype = n + centred, machine.working_dtype(samples.x.dtype, samples.y.dtype)
     empty = Root(jnp.zeros((k, k), dtype), jnp.zeros((k, m), dtype), jnp.zeros(m, machine.widest))
-    root = fold_blocks(absorb, empty, d, size)
-    if not machine.sample_axes:
-        return root
-    parts = root.x, root.y, root.rest[None]
-    x, y, rests = jax.tree.map(lambda a: lax.all_gather(a, machine.sample_axes, tiled=True), parts)
-    return Root(x, y, column_norms(rests)).compact()
+    return fold_blocks(absorb, empty, d, size)

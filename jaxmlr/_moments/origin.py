@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples
+from jaxmlr._backends.routes import triangle_by_kernel
 from jaxmlr._backends.samples import read_weights, sum_over_samples, weigh
 from jaxmlr._inputs.problem import Problem
 from jaxmlr._jax.bits import Numbers
@@ -80,17 +81,23 @@ def about_means(samples: Samples, machine: Machine) -> Samples:
     """
     if samples.x_origin is None or samples.y_origin is None:
         return samples
+    (weight, totals, spreads), n = machine.add_shards(_first_moments(samples, machine)), samples.shape[1]
+    origin = jnp.concatenate([samples.x_origin, samples.y_origin]) + zero_if_bad(totals / weight)
+    origin = _without_low_bits(origin, spreads / weight)
+    return samples._replace(x_origin=origin[:n], y_origin=origin[n:])
 
-    def term(u: Array, v: Array, w: Array | None) -> tuple:
-        weight = weigh(jnp.ones((len(u), 1), machine.widest), w).sum()
-        return weight, [(weigh(values, w).sum(0), weigh(jnp.abs(values), w).sum(0)) for values in (u, v)]
 
-    weight, (of_x, of_y) = machine.add_shards(sum_over_samples(term, samples, machine))
+def _first_moments(samples: Samples, machine: Machine) -> tuple[Array, Array, Array]:
+    """Σ w, and for each column z of [u v], Σ w z and about Σ w |z|."""
+    if found := triangle_by_kernel(samples, 0, machine):
+        root, totals, rest = found[0][0, 0], found[1][0], found[2]
+        return root * root, root * totals, root * jnp.hypot(totals, rest)
 
-    def moved(origin: Array, total: Array, spread: Array) -> Array:
-        return _without_low_bits(origin + zero_if_bad(total / weight), spread / weight)
+    def term(u: Array, v: Array, w: Array | None) -> tuple[Array, Array, Array]:
+        z, ones = jnp.concatenate([u, v], 1), jnp.ones((len(u), 1), machine.widest)
+        return weigh(ones, w).sum(), weigh(z, w).sum(0), weigh(jnp.abs(z), w).sum(0)
 
-    return samples._replace(x_origin=moved(samples.x_origin, *of_x), y_origin=moved(samples.y_origin, *of_y))
+    return sum_over_samples(term, samples, machine)
 
 
 def _without_low_bits(origin: Array, spread: Array) -> Array:

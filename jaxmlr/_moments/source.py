@@ -6,7 +6,7 @@ from jax import Array
 from jaxmlr._backends.contract import Samples, Sums
 from jaxmlr._jax.linalg import one_if_zero
 from jaxmlr._jax.machine import Machine
-from jaxmlr._moments.measure import gram_moments, sample_moments, triangle_moments
+from jaxmlr._moments.measure import Totals, gram_moments, sample_moments, triangle_moments
 from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.origin import about_means
 from jaxmlr._moments.residual import measure_magnitudes, measure_residuals
@@ -39,7 +39,7 @@ class TallSource(Source):
         self.moments, self.samples, self.machine = moments, samples, machine
 
     def remeasured_by_qr(self) -> Moments:
-        return triangle_moments(self.samples, self.machine)
+        return triangle_moments(self.samples, self.machine, (self.moments.weight, self.moments.sample_count))
 
     def residuals(self, coef: Array, unit: Array, exactly: Array | bool) -> Residuals:
         return measure_residuals(self.samples, self.moments, coef, unit, exactly, self.machine)
@@ -49,10 +49,10 @@ class TallSource(Source):
 
 
 class BorrowedSource(TallSource):
-    """Samples that only the CPU's kernels can read. Whatever needs more of them is left to another program."""
+    """Samples that only the CPU's kernels can read."""
 
     def magnitudes(self) -> Array:
-        """As large as can be, so that no square out of range is trusted."""
+        """As large as can be, so that no square out of range is trusted, and QR takes over."""
         return jnp.full(sum(self.samples.shape[1:]), jnp.finfo(self.machine.widest).max)
 
 
@@ -85,6 +85,8 @@ def measure_wide(samples: Samples, machine: Machine) -> WideSource:
     return WideSource(moments, centred * jnp.sqrt(weights / one_if_zero(moments.weight)))
 
 
-def measure_once(samples: Samples, can_square: bool, machine: Machine) -> Moments:
+def measure_once(samples: Samples, can_square: bool, machine: Machine, totals: Totals | None = None) -> Moments:
     """Moments for a solve that cannot come back to the samples: a Gram only if squaring loses no digits."""
-    return gram_moments(samples, machine) if can_square else triangle_moments(about_means(samples, machine), machine)
+    if can_square:
+        return gram_moments(samples, machine, totals=totals)
+    return triangle_moments(about_means(samples, machine), machine, totals)

@@ -31,7 +31,8 @@ from jaxmlr._solve.options import Effort, Goal, Settings
 from jaxmlr._solve.report import Solution
 from jaxmlr._transforms.derivative import differentiable
 from jaxmlr._transforms.entry import solve_data
-from jaxmlr._transforms.in_place import in_a_usual_length, reads_in_place
+from jaxmlr._transforms.in_place import reads_in_place
+from jaxmlr._transforms.stream import in_a_usual_length
 
 
 @jax.tree_util.register_dataclass

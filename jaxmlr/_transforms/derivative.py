@@ -153,7 +153,7 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
     inputs, y_unit = {name: getattr(problem, name) for name in moved}, linear.y_unit
     coef = zero_if_bad(rows.coef) / y_unit[:, None]  # an invalid output is NaN, and must not spoil the others' gradient
     scaled = functools.partial(_scaled, problem, point, coef, settings)
-    at_point = scaled(inputs)
+    at_point, (m, n) = scaled(inputs), coef.shape
 
     # Independent samples keep the solution in their span under any ridge, and following that is far more accurate
     # than dividing by a small ridge. But a weight that rises from zero brings in a new sample.
@@ -198,12 +198,12 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
             values["log_variances"] = _log_variances(data, origin, uncertainty, invert)
         return values
 
-    if "x" in moved and linear.residual is None and plan.skips_null_space(*problem.x.shape, len(coef)):
+    if "x" in moved and linear.residual is None and plan.skips_null_space(problem.x.shape[0], n, m):
         # A checkpoint keeps the branch that is not taken from filling its arrays with zeros.
         branches = (
             jax.checkpoint(functools.partial(change_of_sides, z), prevent_cse=False) for z in (linear.multiplier, None)
         )
-        d_sides = lax.cond(in_any_problem((rows.rank < coef.shape[1]) | follows_span), *branches)
+        d_sides = lax.cond(in_any_problem((rows.rank < n) | follows_span), *branches)
     else:
         d_sides = change_of_sides(linear.multiplier)
     d_coef, d_multiplier = invert(at_point, d_sides)

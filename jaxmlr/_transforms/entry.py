@@ -11,7 +11,7 @@ from jaxmlr._solve.options import Settings
 from jaxmlr._solve.report import Solution
 from jaxmlr._transforms.batch import Solver
 from jaxmlr._transforms.derivative import differentiable
-from jaxmlr._transforms.in_place import Finish, in_a_usual_length, reads_in_place, solve_in_place
+from jaxmlr._transforms.in_place import Finish, reads_in_place, solve_in_place
 from jaxmlr._transforms.sharding import Layout, layout_of
 
 T = TypeVar("T")
@@ -22,12 +22,8 @@ def solve_data(
 ) -> T:
     """Measure the data, run `solver` on it and `finish` the solution, all in one compiled program."""
     if reads_in_place(data, settings, ridge, rcond):
-        result = solve_in_place(solver, finish, data, settings, ridge, rcond)
-        if result is not None:
-            return result
-        problem = in_a_usual_length(data, ridge, rcond)  # it needs QR, which XLA runs on arrays of its own
-    else:
-        problem = data.problem(ridge, rcond)
+        return solve_in_place(solver, finish, data, settings, ridge, rcond)
+    problem = data.problem(ridge, rcond)
     return solve_problem(problem, solver=solver, finish=finish, settings=settings, layout=layout_of(problem))
 
 

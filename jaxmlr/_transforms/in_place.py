@@ -4,7 +4,8 @@ The kernels read the caller's arrays where they lie, so one program serves any n
 can look at its own result, the careful factorisation is compiled only once some data has needed it.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -17,23 +18,24 @@ from jaxmlr._backends.cpu import layout
 from jaxmlr._backends.cpu.layout import Borrowed, Stored
 from jaxmlr._backends.routes import can_borrow
 from jaxmlr._inputs.arrays import accept
-from jaxmlr._inputs.problem import Data, Problem, accept_ridge, checked_ridge
+from jaxmlr._inputs.problem import Data, accept_ridge, checked_ridge
 from jaxmlr._jax.bits import Numbers, Packed
 from jaxmlr._jax.machine import Machine, default_machine
 from jaxmlr._jax.programs import eager_program, is_eager_on_host
-from jaxmlr._jax.seal import sealed
-from jaxmlr._moments.measure import gram_moments
+from jaxmlr._jax.seal import sealed, stow
+from jaxmlr._moments.measure import Totals, gram_moments
+from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.origin import choose_origin, heavy_samples_on_host
-from jaxmlr._moments.source import BorrowedSource, is_wide
+from jaxmlr._moments.source import BorrowedSource, is_wide, measure_once
 from jaxmlr._solve.options import Effort, Options, Precision, Settings
 from jaxmlr._solve.report import Solution, report
 from jaxmlr._transforms.batch import Method, Solver
-from jaxmlr._transforms.stream import staged
 
 T = TypeVar("T")
 Finish = Callable[[Solution, bool], T]  # from a Solution, and whether y had no axis for the outputs
 Forms = tuple[Stored, ...]  # of x, y and any weights
 
+_NO_DERIVATIVE = "an eager call has no derivative"
 _interrupted: list[object] = []  # arrays that a kernel may still be reading, until a later program has run
 
 
@@ -59,29 +61,35 @@ def reads_in_place(data: Data, settings: Settings, *options: object) -> bool:
 
 
 def solve_in_place(
-    solver: Solver, finish: Finish[T], data: Data, settings: Settings, ridge: object = None, rcond: object = None
-) -> T | None:
-    """The finished solution; None if it needs the QR of the samples."""
-    x, y, weights = np.asarray(data.x), np.asarray(data.y), None if data.weights is None else np.asarray(data.weights)
-    loan, forms = _lend(x, y, weights)
-    job, options = _Job(solver, finish, forms, settings, y.ndim == 1), (accept_ridge(ridge), accept("rcond", rcond))
-    try:  # a program waits for its results, since the loan is a NumPy array
+    solver: Solver, finish: Finish[T], data: Data, settings: Settings, ridge: Any = None, rcond: object = None
+) -> T:
+    options = accept_ridge(ridge), accept("rcond", rcond)
+    with lent(data) as (loan, forms):
+        job = _Job(solver, finish, forms, settings, data.y.ndim == 1)
         result, served = _solve(loan, *options, job=job, effort=Effort.FAST)
-        if not np.asarray(served):
-            has_all_it_needs = Precision.of(settings, default_machine()).gram_suffices
-            result = _solve(loan, *options, job=job, effort=Effort.AS_NEEDED)[0] if has_all_it_needs else None
+        if np.asarray(served):
+            return result
+        # With several ridges, the fast factor may still be the right one for the larger.
+        return _solve(loan, *options, job=job, effort=Effort.AS_NEEDED if np.ndim(ridge) else Effort.CAREFUL)[0]
+
+
+@sealed(_NO_DERIVATIVE)
+def measure_borrowed(machine: Machine, loan: Array, *, forms: Forms, settings: Settings) -> Moments:
+    """Centred moments, stowed; see `measure_once`."""
+    samples, totals = _borrowed(loan, forms, True, machine)
+    return stow(measure_once(samples, Precision.of(settings, machine).gram_suffices, machine, totals))
+
+
+@contextlib.contextmanager
+def lent(data: Data) -> Iterator[tuple[Any, Forms]]:
+    """A loan of the arrays, for programs to read. Those wait for their results, since it is a NumPy array."""
+    arrays = np.asarray(data.x), np.asarray(data.y), None if data.weights is None else np.asarray(data.weights)
+    try:
+        yield _lend(*arrays)
     except BaseException:
-        _interrupted[:] = x, y, weights
+        _interrupted[:] = arrays
         raise
     _interrupted.clear()
-    return result
-
-
-def in_a_usual_length(data: Data, ridge: object = None, rcond: object = None) -> Problem:
-    """The Problem of an eager call on the host. If small it is padded, so that few lengths compile."""
-    if not plan.is_worth_padding(data.x.size + data.y.size, len(data.x)):
-        return data.problem(ridge, rcond)
-    return staged(data, None)._replace(ridge=accept_ridge(ridge), rcond=accept("rcond", rcond))
 
 
 def _lend(x: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, Forms]:
@@ -98,26 +106,37 @@ def _lend(x: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> tuple[np.
     return numbers.view(np.uint32).reshape(-1, 2), forms
 
 
+def _borrowed(loan: Array, forms: Forms, centred: bool, machine: Machine) -> tuple[Samples, Totals]:
+    """Undo `_lend` within a sealed call."""
+    arrays: list[Any] = [Borrowed(loan, form) for form in forms]
+    samples, numbers = Samples(*arrays), Packed(loan[layout.TABLE_WORDS :]).astype(machine.widest)
+    if centred:
+        origin, n = choose_origin(numbers[2:].reshape(3, -1), None, machine), samples.shape[1]
+        origin = jnp.where(numbers[1] > 0, origin, 0)  # samples of weight zero leave no trace
+        samples = samples._replace(x_origin=origin[:n], y_origin=origin[n:])
+    return samples, (numbers[0], numbers[1])
+
+
 @eager_program
-def _solve(loan: Any, ridge: Numbers | None, rcond: Numbers | None, *, job: _Job, effort: Effort) -> tuple[Any, Array]:
+def _solve(
+    loan: Array, ridge: Numbers | None, rcond: Numbers | None, *, job: _Job, effort: Effort
+) -> tuple[Any, Array]:
     ridge = checked_ridge(ridge, rcond, job.forms[1].columns)
     solution, served = _solve_borrowed(loan, ridge, rcond, job=job, effort=effort)
     return job.finish(solution, job.one_output), served
 
 
-@sealed("an eager call has no derivative")
+@sealed(_NO_DERIVATIVE)
 def _solve_borrowed(
     machine: Machine, loan: Array, ridge: Numbers | None, rcond: Numbers | None, *, job: _Job, effort: Effort
 ) -> tuple[Solution, Array]:
-    arrays: list[Any] = [Borrowed(loan, form) for form in job.forms]
-    samples, numbers = Samples(*arrays), Packed(loan[layout.TABLE_WORDS :]).astype(machine.widest)
-    if job.settings.fit_intercept:
-        origin, n = choose_origin(numbers[2:].reshape(3, -1), None, machine), samples.shape[1]
-        origin = jnp.where(numbers[1] > 0, origin, 0)  # samples of weight zero leave no trace
-        samples = samples._replace(x_origin=origin[:n], y_origin=origin[n:])
-    source = BorrowedSource(gram_moments(samples, machine, totals=(numbers[0], numbers[1])), samples, machine)
-    method, options = Method(job.solver, report), Options.of(ridge, rcond, job.settings, machine)
+    samples, totals = _borrowed(loan, job.forms, job.settings.fit_intercept, machine)
+    source = BorrowedSource(gram_moments(samples, machine, totals=totals), samples, machine)
+    method, options = (
+        Method(job.solver, report),
+        Options.of(ridge, rcond, job.settings, machine)._replace(effort=effort),
+    )
     if effort is not Effort.FAST:
         return method.run(source, options), jnp.ones((), bool)
-    solution, factor = method.once(source, options._replace(effort=effort))
+    solution, factor = method.once(source, options)
     return solution, factor.serves(options.ridges).all()

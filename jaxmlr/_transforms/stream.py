@@ -56,6 +56,11 @@ def staged(data: Data, usual_length: int | None) -> Problem:
     return on_host(jax.device_put, Data(*copies).problem())
 
 
+def in_a_usual_length(data: Data) -> Problem:
+    """The Problem of an eager call on the host. If small it is padded, so that few lengths compile."""
+    return staged(data, None) if plan.is_worth_padding(data.x.size + data.y.size, len(data.x)) else data.problem()
+
+
 def should_stream(data: Data, *options: object) -> bool:
     """Whether these are host arrays that should go to the device in batches, and can."""
     x, y, weights, *_ = data

@@ -62,12 +62,20 @@ class Value:
     def where(self, condition: Value, otherwise: Value | float) -> Value:
         return Value(self.code, self.code.builder.select(condition.raw, self.raw, self.like(otherwise)))
 
-    def at_most(self, limit: Index) -> Value:
+    def at_most(self, limit: Value | float) -> Value:
         return self.where(self.compare("<", limit), limit)
 
     def spread(self, lanes: int) -> Value:
         """The first lane, in each of this many."""
         return Value(self.code, self.code.builder.shuffle_vector(self.raw, self.raw, ir.VectorType(INT32, lanes)(None)))
+
+    def lane(self, index: Value) -> Value:
+        """That lane alone, as a vector."""
+        builder = self.code.builder
+        return Value(
+            self.code,
+            builder.bitcast(builder.extract_element(self.raw, index.raw), ir.VectorType(self.raw.type.element, 1)),
+        )
 
     def math(self, name: str, *others: Value) -> Value:
         """One of LLVM's functions of vectors, such as sqrt or fma."""

@@ -1,17 +1,23 @@
 """The kernel for a small inverse Cholesky factor, where LAPACK would spend its time on calls and copies."""
 
-from typing import NamedTuple
+import dataclasses
 
 from jaxmlr._backends.cpu.code import Matrix, Value
-from jaxmlr._backends.cpu.panel import Share, Tile, clear, line_length, strips
+from jaxmlr._backends.cpu.kernel import Kernel, Share, clear
+from jaxmlr._backends.cpu.panel import Tile, line_length, strips
 from jaxmlr._backends.cpu.processor import Processor
 
 
-class EliminationKernel(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class EliminationKernel(Kernel):
     """Turns [G I] into [R R⁻ᵀ] line by line, where G = RᵀR is its one operand, and gives R⁻ᵀ."""
 
     n: int
-    processor: Processor
+    target: Processor
+
+    @property
+    def processor(self) -> Processor:
+        return self.target
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -36,9 +42,6 @@ class EliminationKernel(NamedTuple):
                 for (_, k), total in earlier.items():
                     band.add(i, j + k, -total)
             root = both.load(i, i, 1).math("sqrt").spread(lanes)
-            for j, width in code.vectors(half + lanes, lanes):
-                band.store(i, j, band.load(i, j, width) / root)
+            for at, width in code.vectors(half + lanes, lanes):
+                band.store(i, at, band.load(i, at, width) / root)
             Matrix(result, 8 * n).copy_line(i, both.corner(0, half), n, lanes)
-
-    def finish(self, result: Value) -> None:
-        """Nothing is left to do."""

@@ -9,13 +9,15 @@ import numpy as np
 from jax import Array
 
 from jaxmlr._backends import plan
-from jaxmlr._backends.contract import Samples, Slopes, Sums
+from jaxmlr._backends.contract import Samples, Slopes, Sums, Triangle
 from jaxmlr._backends.cpu import layout, native, processor
 from jaxmlr._backends.cpu.elimination import EliminationKernel
+from jaxmlr._backends.cpu.kernel import Kernel
 from jaxmlr._backends.cpu.layout import Borrowed, Schedule, Stored
 from jaxmlr._backends.cpu.panel import Form
 from jaxmlr._backends.cpu.slopes import SlopesKernel
 from jaxmlr._backends.cpu.sums import SumsKernel
+from jaxmlr._backends.cpu.triangle import TriangleKernel
 from jaxmlr._jax.batching import flatten_problems
 from jaxmlr._jax.bits import Numbers
 from jaxmlr._jax.linalg import power_of_two
@@ -40,6 +42,13 @@ def kernel_slopes(samples: Samples, model: Array, lengths: Array, exactly: Array
     return Slopes(sums[lines].T, sums[kernel.half + lines].T, sums[-1])
 
 
+def kernel_triangle(samples: Samples, inputs: int, machine: Machine) -> Triangle:
+    (_, n, m), centred = samples.shape, samples.x_origin is not None
+    form, k = _form(samples, machine.widest)._replace(depth=plan.SAMPLES_PER_REFLECTION), centred + inputs
+    lines = _over_samples(TriangleKernel(form, centred, k), samples)[:, : centred + n + m]
+    return lines[:k, :k], lines[:k, k:], lines[k, k:]
+
+
 def kernel_inverse_cholesky(gram: Array) -> Array:
     n, target = len(gram), processor.current()
     assert target is not None
@@ -60,7 +69,7 @@ def _form(samples: Samples, working: np.dtype) -> Form:
     return Form(stored(samples.x), stored(samples.y), weights, depth, target, working)
 
 
-def _over_samples(kernel: native.Kernel, samples: Samples, *own: Array) -> Array:
+def _over_samples(kernel: Kernel, samples: Samples, *own: Array) -> Array:
     """The sums of a kernel that reads a `Slab`."""
     d, n, m = samples.shape
     origin = jnp.concatenate(jax.tree.leaves(samples[3:]) or [jnp.zeros(n + m)])
@@ -71,7 +80,7 @@ def _over_samples(kernel: native.Kernel, samples: Samples, *own: Array) -> Array
     return _launch(kernel, lambda count: Schedule(*plan.threads_and_slabs(count, d, n, m), count, d), *operands)
 
 
-def _launch(kernel: native.Kernel, schedule_for: Callable[[int], Schedule], *operands: Array) -> Array:
+def _launch(kernel: Kernel, schedule_for: Callable[[int], Schedule], *operands: Array) -> Array:
     """The kernel's result for one problem. Under `vmap`, all the problems share one call."""
 
     @custom_vmap
@@ -90,9 +99,7 @@ def _launch(kernel: native.Kernel, schedule_for: Callable[[int], Schedule], *ope
     return run(*(operand[None] for operand in operands))[0]
 
 
-def _call(
-    kernel: native.Kernel, table: Array | np.ndarray, problems: int, threads: int, operands: Sequence[Array]
-) -> Array:
+def _call(kernel: Kernel, table: Array | np.ndarray, problems: int, threads: int, operands: Sequence[Array]) -> Array:
     shapes = (problems, *kernel.shape), (threads, native.scratch_per_thread(kernel))
     results = [jax.ShapeDtypeStruct(shape, np.float64) for shape in shapes]
     return jax.ffi.ffi_call(native.target(kernel, len(operands)), results)(table, *operands)[0]

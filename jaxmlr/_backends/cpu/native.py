@@ -7,34 +7,20 @@ import ctypes
 import functools
 import hashlib
 import threading
-from typing import Protocol
 
 import jax
 import llvmlite.binding as llvm
 from llvmlite import ir
 
 from jaxmlr._backends.cpu.code import INT, INT32, POINTER, Code, Value
+from jaxmlr._backends.cpu.kernel import Kernel, Operand, Share, clear
 from jaxmlr._backends.cpu.layout import Place, Schedule
-from jaxmlr._backends.cpu.panel import Operand, Share, add_into, clear
 from jaxmlr._backends.cpu.processor import Processor
 
 # Positions, in words, within the structures of XLA's ffi/api/c_api.h, whose major version fixes them.
 _FRAME_EXTENSION, _FRAME_OPERANDS, _FRAME_RESULTS, _BUFFER_DATA = 1, 9, 14, 3
 _EXTENSION_METADATA, _METADATA_VERSION, _METADATA_TRAITS = 3, 3, 4
 _API_VERSION = 0 | 3 << 32  # major and minor
-
-
-class Kernel(Protocol):
-    """The work on one problem. If its samples are cut into slabs, their results are added up, and then finished."""
-
-    @property
-    def processor(self) -> Processor: ...
-    @property
-    def shape(self) -> tuple[int, int]: ...
-    @property
-    def scratch(self) -> int: ...
-    def emit(self, share: Share, result: Value, scratch: Value) -> None: ...
-    def finish(self, result: Value) -> None: ...
 
 
 def scratch_per_thread(kernel: Kernel) -> int:
@@ -107,7 +93,8 @@ def _emit_handler(code: Code, kernel: Kernel, thread: ir.Function) -> None:
     with code.when(frame.slabs.compare(">", 1)):
         for problem in code.range(0, frame.problems):
             for part in code.range(1, frame.slabs):
-                add_into(frame.result(problem), frame.scratch(problem * frame.slabs + part), frame.size, frame.lanes)
+                other = frame.scratch(problem * frame.slabs + part)
+                kernel.join(frame.result(problem), other, other + 8 * frame.size)
             kernel.finish(frame.result(problem))
 
 

@@ -1,11 +1,13 @@
 """What the kernels share: widening a block of samples into a panel in cache, and multiplying it in register tiles."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxmlr._backends.cpu.code import FLOAT64, Code, Index, Matrix, Value, Variable
+from jaxmlr._backends.cpu.kernel import Kernel, Share
 from jaxmlr._backends.cpu.layout import Stored
 from jaxmlr._backends.cpu.processor import Processor
 
@@ -30,27 +32,21 @@ class Form(NamedTuple):
         return Matrix(start, length * self.working.itemsize, self.working, working=self.working)
 
 
+@dataclasses.dataclass(frozen=True)
+class PanelKernel(Kernel):
+    """A pass over the samples."""
+
+    form: Form
+
+    @property
+    def processor(self) -> Processor:
+        return self.form.processor
+
+
 def line_length(count: int, dtype: np.dtype = FLOAT64) -> int:
     """Room for `count` numbers in an odd number of cache lines, so that a column does not evict itself."""
     in_a_line = CACHE_LINE // dtype.itemsize
     return in_a_line * (-(-count // in_a_line) | 1)
-
-
-class Operand(NamedTuple):
-    """Where one problem's part of an array starts, and the bytes to its next sample and to its next column."""
-
-    start: Value
-    per_sample: Value
-    per_column: Value
-
-
-class Share(NamedTuple):
-    """One thread's share of one problem: the samples from `first` to `stop`."""
-
-    code: Code
-    operands: list[Operand]
-    first: Value
-    stop: Value
 
 
 class Slab(NamedTuple):
@@ -96,6 +92,14 @@ class Slab(NamedTuple):
                     factor = factors.load(i, 0, 1).spread(width)
                     values = (values * factor if weigh else values).where(factor.compare(">", 0), 0)
                 target.store(i, j, values)
+
+    def weigh(self, first: Value, count: Value, panel: Matrix, roots: Matrix) -> None:
+        """Fill the panel with √w [u v], and `roots` with √w."""
+        is_mask = self.form.weights is None or self.form.weights.dtype == bool
+        for i in self.code.range(0, count):
+            weight = self.weight(first + i)
+            roots.store(i, 0, weight if is_mask else weight.math("sqrt"))
+        self.widen(first, count, panel, self.form.x.columns, roots, weigh=True)
 
     def prefetcher(self, first: Value, steps: int) -> Step:
         """To call about `steps` times for each sample of a block, so that the next one arrives in the meantime."""
@@ -162,13 +166,3 @@ class Tile(NamedTuple):
         for place, a, b in self.factors(left, right, length, each_step):
             sums[place].value = a.math("fma", b, sums[place].value)
         return {place: total.value for place, total in sums.items()}
-
-
-def clear(start: Value, length: int, lanes: int) -> None:
-    for at, width in start.code.vectors(length, lanes):
-        Matrix(start, 0).store(0, at, start.code.full(width, 0))
-
-
-def add_into(total: Value, part: Value, length: int, lanes: int) -> None:
-    for at, width in total.code.vectors(length, lanes):
-        Matrix(total, 0).add(0, at, Matrix(part, 0).load(0, at, width))

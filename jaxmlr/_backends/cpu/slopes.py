@@ -1,25 +1,17 @@
 """The kernel for refinement: the residuals r of a model, and their sums against the inputs, in one pass."""
 
-from typing import NamedTuple
-
 from jaxmlr._backends.cpu.code import Matrix, Value
-from jaxmlr._backends.cpu.panel import Form, Share, Slab, Step, Tile, line_length, strips
-from jaxmlr._backends.cpu.processor import Processor
+from jaxmlr._backends.cpu.kernel import Share
+from jaxmlr._backends.cpu.panel import PanelKernel, Slab, Step, Tile, line_length, strips
 
 
-class SlopesKernel(NamedTuple):
+class SlopesKernel(PanelKernel):
     """Gives Σ w [u 1] r as heads that add up exactly and small tails, and at the end a line of Σ w r².
 
     Its operands are the model (n + 2, line), which holds Aᵀ, the intercepts and the scales of r; an anchor for each
     line of heads; and a flag for exact sums. An anchor is so much larger than any partial sum that adding it
     rounds that sum to a fixed step, and what is lost in doing so can be recovered.
     """
-
-    form: Form
-
-    @property
-    def processor(self) -> Processor:
-        return self.form.processor
 
     @property
     def half(self) -> int:
@@ -113,6 +105,3 @@ class SlopesKernel(NamedTuple):
         for (h, k), (head, tail) in parts.items():
             sums.add(h, k, head)
             sums.add(h + self.half, k, tail)
-
-    def finish(self, result: Value) -> None:
-        """Nothing is left to do."""

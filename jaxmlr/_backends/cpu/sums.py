@@ -1,23 +1,15 @@
 """The kernel for the normal equations: the upper triangle of ZᵀZ, where Z = √w [u v], in one pass."""
 
-from typing import NamedTuple
-
 from jaxmlr._backends import plan
 from jaxmlr._backends.cpu.code import Matrix, Value
-from jaxmlr._backends.cpu.panel import ACROSS, CACHE_LINE, Form, Share, Slab, Tile, add_into, clear, line_length, strips
-from jaxmlr._backends.cpu.processor import Processor
+from jaxmlr._backends.cpu.kernel import Share, add_into, clear
+from jaxmlr._backends.cpu.panel import ACROSS, CACHE_LINE, PanelKernel, Slab, Tile, line_length, strips
 
 _PANELS_IN_A_RUN = 64  # sums of sums of sums, so that none is long and rounding stays within a few ε
 
 
-class SumsKernel(NamedTuple):
+class SumsKernel(PanelKernel):
     """Gives n lines of Σ w u [u v], and at the end a line of Σ w [u v] and one of Σ w [u v]²."""
-
-    form: Form
-
-    @property
-    def processor(self) -> Processor:
-        return self.form.processor
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -32,7 +24,7 @@ class SumsKernel(NamedTuple):
     def emit(self, share: Share, result: Value, scratch: Value) -> None:
         slab = Slab.of(share, self.form)
         code, form, (lines, length) = slab.code, self.form, self.shape
-        n, depth, lanes = form.x.columns, form.depth, form.processor.lanes
+        depth, lanes = form.depth, form.processor.lanes
         panel = Matrix(scratch, 8 * length)
         run, roots = panel.corner(depth, 0), Matrix(panel.address(depth + lines, 0), 8)
 
@@ -40,11 +32,7 @@ class SumsKernel(NamedTuple):
             clear(run.start, lines * length, lanes)
             for first in code.range(start, (start + _PANELS_IN_A_RUN * depth).at_most(slab.length), depth):
                 count = (slab.length - first).at_most(depth)
-                for i in code.range(0, count):
-                    weight = slab.weight(first + i)
-                    is_mask = form.weights is None or form.weights.dtype == bool
-                    roots.store(i, 0, weight if is_mask else weight.math("sqrt"))
-                slab.widen(first, count, panel, n, roots, weigh=True)
+                slab.weigh(first, count, panel, roots)
                 self._multiply(slab, first, count, panel, roots, run)
             add_into(result, run.start, lines * length, lanes)
 
