@@ -1,6 +1,7 @@
 """Checks of the CPU's kernels that need a process of their own, since they fork or may crash. Each prints "done"."""
 
 import ctypes
+import functools
 import itertools
 import mmap
 import multiprocessing
@@ -16,6 +17,7 @@ from jaxmlr._backends.cpu.elimination import EliminationKernel
 from jaxmlr._backends.cpu.panel import Form
 from jaxmlr._backends.cpu.slopes import SlopesKernel
 from jaxmlr._backends.cpu.sums import SumsKernel
+from jaxmlr._backends.cpu.triangle import TriangleKernel
 
 
 def guarded(values, at_end, order="C"):
@@ -38,6 +40,14 @@ def call_as_xla_does(name, operands, results):
     ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(native._engine().get_function_address(name))(frame.ctypes.data)
 
 
+def run_guarded(kernel, schedule, places, operands, at_end):
+    operands = [guarded(array, at_end) for array in (layout.table(schedule, *places), *operands)]
+    shapes = kernel.shape, (schedule.threads, native.scratch_per_thread(kernel))
+    result, scratch = (guarded(np.full(shape, np.nan), at_end) for shape in shapes)
+    call_as_xla_does(native.target(kernel, len(operands) - 1), operands, (result, scratch))
+    return result
+
+
 def guard_pages():
     """Every operand, result and scratch buffer lies against a guard, at one end and then at the other."""
     here, random = processor.current(), np.random.default_rng(0)
@@ -47,26 +57,25 @@ def guard_pages():
         arrays = [guarded(random.uniform(1, 2, s).astype(dtype), at_end, order) for s in ((d, n), (d, m), d)]
         forms, places = zip(*map(layout.locate, arrays), strict=True)
         x, y, weights = (array.astype(float) for array in arrays)
-        sums, slopes = SumsKernel(form := Form(*forms, 64, target)), SlopesKernel(form)
-        model = np.pad(np.ones((1, slopes.shape[1])), ((n + 1, 0), (0, 0)))  # so that r is y
-        for kernel, own in [
-            (sums, []),
-            *((slopes, [model, np.full(slopes.half, 1.5 * 2**20), np.array([k])]) for k in (0, 1)),
-        ]:
-            table, origin = layout.table(layout.Schedule(3, 3, 1, d), *places), np.zeros(n + m)
-            operands = [guarded(array, at_end) for array in (table, *[origin] * 4, *own)]
-            shapes = kernel.shape, (3, native.scratch_per_thread(kernel))
-            result, scratch = (guarded(np.full(shape, np.nan), at_end) for shape in shapes)
-            call_as_xla_does(native.target(kernel, len(operands) - 1), operands, (result, scratch))
-            got = result[:n, :m] + result[slopes.half :][:n, :m] if own else result[:n, n : n + m]
-            np.testing.assert_allclose(got, x.T * weights @ y, rtol=1e-13)
+        form, want, usual = Form(*forms, 64, target), x.T * weights @ y, [np.zeros(n + m)] * 4
+        run = functools.partial(run_guarded, schedule=layout.Schedule(3, 3, 1, d), places=places, at_end=at_end)
 
-        kernel, gram = EliminationKernel(n, target), x.T @ x + np.eye(n)
-        table = layout.table(layout.Schedule(1, 1, 1, n), layout.Place(0, 0, 8 * n, 0))
-        shapes = kernel.shape, (1, native.scratch_per_thread(kernel))
-        result, scratch = (guarded(np.full(shape, np.nan), at_end) for shape in shapes)
-        call_as_xla_does(native.target(kernel, 1), [guarded(a, at_end) for a in (table, gram)], (result, scratch))
-        np.testing.assert_allclose(result @ gram @ result.T, np.eye(n), atol=1e-11)
+        np.testing.assert_allclose(run(SumsKernel(form), operands=usual)[:n, n : n + m], want, rtol=1e-13)
+        lines = run(TriangleKernel(form, True, n + 1), operands=usual)[:, 1 : 1 + n + m]
+        np.testing.assert_allclose(lines[:, :n].T @ lines[:, n:], want, rtol=1e-13)
+
+        single = form._replace(processor=target._replace(lanes=2 * target.lanes), working=np.dtype("f4"))
+        for slopes, is_exact in ((SlopesKernel(form), 0), (SlopesKernel(form), 1), (SlopesKernel(single), 0)):
+            working = slopes.form.working
+            model = np.pad(np.ones((1, slopes.shape[1]), working), ((n + 1, 0), (0, 0)))  # so that r is y
+            sums = run(
+                slopes, operands=[*usual, model, np.full(slopes.half, 1.5 * 2**20, working), np.array([is_exact])]
+            )
+            np.testing.assert_allclose(sums[:n, :m] + sums[slopes.half :][:n, :m], want, 400 * np.finfo(working).eps)
+
+        gram, alone = x.T @ x + np.eye(n), layout.Schedule(1, 1, 1, n)
+        root = run_guarded(EliminationKernel(n, target), alone, [layout.Place(0, 0, 8 * n, 0)], [gram], at_end)
+        np.testing.assert_allclose(root @ gram @ root.T, np.eye(n), atol=1e-11)
 
 
 def fit_a_plane():

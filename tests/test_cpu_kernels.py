@@ -17,7 +17,7 @@ from reference import assert_close, lstsq
 import jaxmlr
 from jaxmlr._backends.cholesky import inverse_cholesky
 from jaxmlr._backends.contract import Samples
-from jaxmlr._backends.routes import residual_products
+from jaxmlr._backends.routes import residual_products, triangle_by_kernel
 from jaxmlr._jax.machine import Machine
 from jaxmlr._jax.programs import ledger, own_numerics
 
@@ -80,6 +80,25 @@ def test_elimination_inverts_the_cholesky_factor(target, n, x64):
     np.testing.assert_allclose(units[:, None] * factors, np.linalg.inv(np.linalg.cholesky(x.mT @ x)).mT[1:], atol=1e-13)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [this_processor, with_avx2_alone], ids=["here", "avx2"])
+@pytest.mark.parametrize("shape", [(100_003, 5, 2), (3000, 70, 9), (30, 40, 1)])
+def test_the_triangle_has_the_cross_products_of_the_samples_in_any_units(target, shape, x64):
+    (x, y), (d, n, m) = data(*shape, np.float64), shape
+    weights, units = np.arange(d) % 5 / 3, np.geomspace(1e-200, 1e200, n + m)
+    columns = np.sqrt(weights.astype(np.longdouble))[:, None] * np.c_[np.ones(d), x, y]
+    x[0], y[5] = np.nan, np.inf
+    samples = Samples(x * units[:n], y * units[n:], weights, np.zeros(n), np.zeros(m))
+    with pretend_processor(target()), own_numerics():
+        triangle, explained, rest = map(
+            np.asarray, jax.jit(lambda s: triangle_by_kernel(s, n, Machine("cpu")))(samples)
+        )
+    lines = np.block([[triangle, explained], [np.zeros(n + 1), rest]]) / np.r_[1, units].astype(np.longdouble)
+    assert not np.tril(lines, -1).any()
+    np.testing.assert_allclose(lines[:, : n + 1].T @ lines, columns[:, : n + 1].T @ columns, 1e-14, 1e-12 * d)
+    np.testing.assert_allclose((lines**2).sum(0), (columns**2).sum(0), 1e-14)
+
+
 def test_the_kernels_compile_for_neon():
     from jaxmlr._backends.cpu import native
     from jaxmlr._backends.cpu.elimination import EliminationKernel
@@ -88,6 +107,7 @@ def test_the_kernels_compile_for_neon():
     from jaxmlr._backends.cpu.processor import Processor
     from jaxmlr._backends.cpu.slopes import SlopesKernel
     from jaxmlr._backends.cpu.sums import SumsKernel
+    from jaxmlr._backends.cpu.triangle import TriangleKernel
 
     stored = Stored(11, np.dtype("f4"), True), Stored(3, np.dtype("f2")), Stored(1, np.dtype(bool))
     form = Form(*stored, 64, Processor("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 4))
@@ -96,7 +116,8 @@ def test_the_kernels_compile_for_neon():
         assert code[:4] == b"\x7fELF" and code[18] == 183  # the number of AArch64
         words = np.frombuffer(code, "<u4", len(code) // 4)
         assert (words & 0xFFE0F400 == 0x4FC01000).sum() >= 24  # a tile of fmla v.2d, v.2d, v.d[i]
-    assert native.machine_code(EliminationKernel(11, form.processor), 1, "kernel")[18] == 183
+    for kernel, operands in ((EliminationKernel(11, form.processor), 1), (TriangleKernel(form, True, 12), 4)):
+        assert native.machine_code(kernel, operands, "kernel")[18] == 183
 
 
 def misaligned(values):
