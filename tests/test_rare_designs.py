@@ -133,10 +133,13 @@ def test_padding_at_both_ends_costs_no_digits(fit, weights, x64):
     assert judge.distance(coef, exact) <= 4 * judge.qr_distance(exact)
 
 
-def test_descent_knows_when_it_interpolates(x64):
-    for seed in range(20):
-        random = np.random.default_rng(seed)
-        x, y = random.normal(size=(30, 100)), random.normal(size=(30, 1))
+@pytest.mark.parametrize("shape", [(30, 100), (200, 10)])
+@pytest.mark.parametrize("condition", [1, 100])
+def test_descent_knows_an_exact_fit(shape, condition, x64):
+    for seed in range(10):
+        random, n = np.random.default_rng(seed), shape[1]
+        x = random.normal(size=shape) * np.geomspace(1, condition, n) @ np.linalg.qr(random.normal(size=(n, n)))[0]
+        y = x @ random.normal(size=(n, 1))
         result = jaxmlr.fit_descent(x, y)
-        assert result.status == jaxmlr.Status.RANK_DEFICIENT
+        assert result.status == (jaxmlr.Status.RANK_DEFICIENT if n > len(x) else jaxmlr.Status.OK)
         np.testing.assert_allclose(result.coef, np.linalg.lstsq(x, y)[0].T, atol=1e-11)

@@ -20,7 +20,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-import jaxmlr.sklearn
 from jaxmlr.sklearn import LinearRegression, Ridge, RidgeCV
 
 ESTIMATORS = [LinearRegression, Ridge, RidgeCV]
@@ -61,9 +60,11 @@ def assert_fits_alike(model, x=X, y=Y, **params):
 
 
 @slow
-def test_the_docstring_examples_run():
-    failed, attempted = doctest.testmod(jaxmlr.sklearn)
-    assert not failed and attempted == 9
+@pytest.mark.parametrize("thing", [*ESTIMATORS, Ridge.fit, Ridge.partial_fit, Ridge.predict, RidgeCV.fit])
+def test_a_docstring_s_example_runs(thing):
+    example = doctest.DocTestParser().get_doctest(thing.__doc__, {}, thing.__name__, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
 
 
 @slow

@@ -56,8 +56,6 @@ def certify(
         model = evaluate(moments, norms, within, bias)
         of_terms = tolerance.of_predictions * jnp.hypot(model.term_size, landscape.flat_size)
         allowed = jnp.maximum(jnp.where(is_flat, 1e-3, 0.03) * model.residual_norm, of_terms)
-        # A gradient drowns in rounding before the residual of an exact fit does, at three quarters of y's digits.
-        allowed = jnp.maximum(allowed, is_flat * options.precision.working**0.75 * norms.y)
         size = landscape.size(landscape.point_of(within))
         too_far = jnp.where(is_flat | (distance == 0), 0, distance / (tolerance.of_point * size))
         too_far = jnp.maximum(too_far, jnp.where(gap == 0, 0, gap * unit / allowed))

@@ -8,6 +8,7 @@ from jax import Array
 from jaxmlr._descent.certificate import Tolerance, certify
 from jaxmlr._descent.landscape import NO_DERIVATIVE, Landscape
 from jaxmlr._descent.walk import Path, Position, walk
+from jaxmlr._jax.batching import select
 from jaxmlr._jax.bits import Numbers
 from jaxmlr._jax.linalg import one_if_zero, zero_if_bad
 from jaxmlr._jax.machine import Machine
@@ -38,18 +39,28 @@ def conjugate_gradients(
     usual = Tolerance(max(eps / 4, float(jnp.finfo(machine.widest).eps) ** 0.5), 4 * eps)
     tolerance = usual if tol is None else Tolerance(*[tol.astype(machine.widest)] * 2)
 
-    def arrive(point: Array, is_stuck: Array) -> Position[_State]:
-        gradient = landscape.gradient(point)
-        errors = evaluate(landscape.moments, landscape.norms, landscape.coef_of(point)).residual_norm ** 2
-        error = jnp.where(landscape.valid, errors, jnp.nan).sum().astype(settings.dtype)
-        return Position(_State(point, gradient, -gradient), landscape.steepness(point, gradient), is_stuck, error)
+    def arrive(point: Array, is_stuck: Array, foreseen: Array | None = None) -> Position[_State]:
+        model = evaluate(landscape.moments, landscape.norms, landscape.coef_of(point))
+        error = jnp.where(landscape.valid, model.residual_norm**2, jnp.nan).sum().astype(settings.dtype)
+        gradient, finer = landscape.gradient(point), jnp.ones(len(point))
+        if foreseen is not None:
+            # Near an exact fit, a new gradient is mostly the rounding of the residual. The one that the last step
+            # foresaw has no such noise, and can be followed for another third of the digits.
+            is_exact = model.residual_norm < eps**0.5 * model.term_size
+            gradient, finer = select(is_exact, (foreseen, finer * eps ** (1 / 3)), (gradient, finer))
+        steepness = landscape.steepness(point, gradient, noise_ratio=finer)
+        return Position(_State(point, gradient, -gradient), steepness, is_stuck, error)
 
     def step(position: Position[_State], moving: Array) -> Position[_State]:
         old = position.state
-        length = -_dot(old.gradient, old.direction) / (2 * (curvature := landscape.curvature(old.direction)))
+        curvature, bend = landscape.curvature(old.direction)
+        length = -_dot(old.gradient, old.direction) / (2 * curvature)
         is_stuck = position.is_stuck | (moving & ~(curvature > 0))  # only rounding is left in that direction
         moves = (moving & ~is_stuck)[:, None]
-        position = arrive(jnp.where(moves, old.point + length[:, None] * old.direction, old.point), is_stuck)
+        point, foreseen = (
+            jnp.where(moves, a + length[:, None] * b, a) for a, b in ((old.point, old.direction), (old.gradient, bend))
+        )
+        position = arrive(point, is_stuck, foreseen if settings.dtype == machine.widest else None)
         # Polak and Ribière's choice restarts by itself when rounding has spoilt the conjugacy.
         new = position.state
         memory = _dot(new.gradient, new.gradient - old.gradient) / one_if_zero(_dot(old.gradient, old.gradient))

@@ -65,17 +65,20 @@ class Landscape(NamedTuple):
         """That of the penalised E_MLR, with each intercept at its best."""
         return jax.grad(lambda point: self._errors(self.moments.scatter, point).sum())(point)
 
-    def curvature(self, direction: Array) -> Array:
-        """Half the second derivative of the error along each row of `direction`."""
-        return self._errors(self.moments.scatter.without_y(), direction)
+    def curvature(self, direction: Array) -> tuple[Array, Array]:
+        """Half the second derivative of the error along each row of `direction`, and the change in the gradient."""
+        curvature, pull_back = jax.vjp(lambda along: self._errors(self.moments.scatter.without_y(), along), direction)
+        return curvature, pull_back(jnp.ones_like(curvature))[0]
 
-    def steepness(self, point: Array, gradient: Array, bias: Array | float = 0.0) -> Array:
+    def steepness(
+        self, point: Array, gradient: Array, bias: Array | float = 0.0, noise_ratio: Array | float = 1.0
+    ) -> Array:
         """(m,) the length of the gradient over that of the point; zero once it is lost in its own rounding."""
         size, of_x = self.size(point), jnp.linalg.norm(self.norms.x / self.x_units, axis=1)
         # Each entry is a sum of n + 1 rounded terms: those of G times the point, and that of XᵀY.
         noise = 4 * jnp.finfo(point.dtype).eps * (point.shape[1] ** 0.5 * size + of_x)
         slope = jnp.hypot(jnp.linalg.norm(gradient, axis=1) / 2, bias)
-        return jnp.where(slope <= noise, 0, slope / size)
+        return jnp.where(slope <= noise_ratio * noise, 0, slope / size)
 
     def excess_bias(self, coef: Array, intercept: Array, eps: float) -> Array:
         """(m,) how far `intercept` is from the best one, beyond two of its roundings, in the units of a point."""

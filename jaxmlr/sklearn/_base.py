@@ -51,7 +51,19 @@ class Estimator(BaseEstimator):
     _flattens_one_column = True  # scikit-learn's ridge models do this to coef_ and predictions, but not to intercept_
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """The outputs (k, m), or (k,) for a single one, for the inputs X (k, n)."""
+        """The model's outputs A x + b, from `coef_` and `intercept_` as they are now.
+
+        Args:
+            X: (k, n) inputs, with the columns that were fitted.
+
+        Returns:
+            (k, m), or (k,) for a single output.
+
+        Example:
+            >>> from jaxmlr.sklearn import LinearRegression
+            >>> LinearRegression().fit([[0], [1]], [1, 3]).predict([[10]]).round(3).tolist()
+            [21.0]
+        """
         check_is_fitted(self)
         if not self._is_as_fitted():
             return super().predict(X)

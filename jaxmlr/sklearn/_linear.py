@@ -24,7 +24,21 @@ class _Incremental(Estimator):
     _summary: Summary
 
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
-        """Fit y (d,) or (d, m) to X (d, n), forgetting any earlier samples. `sample_weight` is (d,) or a scalar."""
+        """Minimise the class's objective on these samples, forgetting any earlier ones.
+
+        Args:
+            X: (d, n) inputs.
+            y: (d, m) outputs, or (d,) for a single one.
+            sample_weight: (d,) or a scalar.
+
+        Returns:
+            The estimator. Where `jaxmlr.fit` would say INVALID_INPUT, this raises a ValueError.
+
+        Example:
+            >>> from jaxmlr.sklearn import LinearRegression
+            >>> LinearRegression().fit([[0], [1], [2]], [1, 3, 9], [1, 1, 0]).coef_.round(3).tolist()
+            [2.0]
+        """
         with self._fitting():
             data = self._accept(X, y, sample_weight)
             self._require_weight(data)
@@ -48,6 +62,17 @@ class _Incremental(Estimator):
         A batch that raises is not added. One whose weights are all zero adds nothing, so the estimator stays unfitted
         until a sample has weight. Parameters may change between batches, and then apply to all the samples.
         This method is absent after `fit`, which is faster for keeping nothing to continue from.
+
+        Args:
+            X, y, sample_weight: as for `fit`.
+
+        Returns:
+            The estimator.
+
+        Example:
+            >>> from jaxmlr.sklearn import LinearRegression
+            >>> LinearRegression().partial_fit([[0]], [1]).partial_fit([[1]], [3]).coef_.round(3).tolist()
+            [2.0]
         """
         with self._fitting():
             first = not hasattr(self, "_summary")

@@ -74,8 +74,18 @@ class RidgeCV(Estimator, linear_model.RidgeCV):
     def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, **params: object) -> Self:
         """Choose alpha, and fit all the samples with it.
 
-        The weights count in the scores too, and `params` go to the splitter. With scikit-learn's metadata routing
-        on, the scorer and the splitter each get what they request.
+        Args:
+            X, y, sample_weight: as for `Ridge.fit`. The weights count in the scores too.
+            params: for the splitter. With scikit-learn's metadata routing on, the scorer and the splitter each get
+                what they request.
+
+        Returns:
+            The estimator.
+
+        Example:
+            >>> from jaxmlr.sklearn import RidgeCV
+            >>> float(RidgeCV([0.01, 100]).fit([[0], [1], [2], [3]], [1, -1, -1, 1]).alpha_)
+            100.0
         """
         with self._fitting():
             data = self._accept(X, y, sample_weight)
