@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxmlr._backends import plan
 from jaxmlr._fit import fit_moments, solve_rows
 from jaxmlr._inference import Inference, inference_of
 from jaxmlr._inputs.arrays import accept
@@ -207,7 +208,7 @@ def summarize(x: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None) -
         [2.0]
     """
     data = read_data(x, y, weights)
-    if reads_in_place(data, Settings.of(data, True)):
+    if reads_in_place(data, Settings.of(data, True)) and data.x.shape[1] <= plan.MOST_REFLECTED_INPUTS:
         with lent(data) as (loan, forms):
             return _summarize_in_place(loan, forms=forms, kind=_kind_of(data))
     if isinstance(data.x, np.ndarray) and data.x.ndim == 2 and is_eager_on_host(*data[:3]):

@@ -51,7 +51,8 @@ def residual_products(
 
 def triangle_by_kernel(samples: Samples, inputs: int, machine: Machine) -> Triangle | None:
     """That of this device's samples, if a kernel can find it. Inputs past the first `inputs` count as outputs."""
-    if not _uses_cpu_kernel(samples, machine):
+    is_too_wide = inputs > plan.MOST_REFLECTED_INPUTS and not isinstance(samples.x, Borrowed)
+    if is_too_wide or not _uses_cpu_kernel(samples, machine):
         return None
     from jaxmlr._backends.cpu.launch import kernel_triangle
 
