@@ -125,3 +125,10 @@ def test_a_large_sharded_loss_gathers_nothing(axis_type):
         text = gradient.lower(coef, *shards).compile().as_text()
         assert_close(gradient(coef, *shards), 2 * ((y[:, 0] > 0) * (x @ coef.T - y).T) @ x)
     assert "all-reduce" in text and "all-gather" not in text
+
+
+@pytest.mark.slow
+def test_it_exports_for_any_number_of_samples():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("k, 4"), np.float32)
+    exported = jax.export.export(jax.jit(lambda x: jaxmlr.e_mlr(jnp.ones((2, 4)), x, x[:, :2])))(shape)
+    assert exported.call(np.ones((5, 4), np.float32)) == 5 * 2 * 3**2

@@ -1,5 +1,6 @@
 """Designs that break a law only in rare draws, or only at a size that the table of ways leaves out."""
 
+import contextlib
 import dataclasses
 
 import jax
@@ -143,3 +144,22 @@ def test_descent_knows_an_exact_fit(shape, condition, x64):
         result = jaxmlr.fit_descent(x, y)
         assert result.status == (jaxmlr.Status.RANK_DEFICIENT if n > len(x) else jaxmlr.Status.OK)
         np.testing.assert_allclose(result.coef, np.linalg.lstsq(x, y)[0].T, atol=1e-11)
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_tied_dummies_under_a_light_ridge_have_their_derivatives(is_sharded):
+    random, d, ridge = np.random.default_rng(0), 30_000, 1e-3
+    x = np.c_[np.eye(3)[random.integers(0, 3, d)], random.normal(size=d)].astype(np.float32)
+    y = random.standard_normal(d, np.float32)
+    u, s, vh = np.linalg.svd(x - x.mean(0, dtype=float), full_matrices=False)
+    want = u[:, :3] @ (s / (s**2 + ridge) * vh[:, 0])[:3]
+    if is_sharded:
+        x, y = jax.device_put((x, y), jax.NamedSharding(jax.make_mesh((4,), ("samples",)), jax.P("samples")))
+
+    def first(y):
+        return jaxmlr.fit(x, y, ridge=ridge, fit_intercept=True).coef[0]
+
+    with jax.set_mesh(y.sharding.mesh) if is_sharded else contextlib.nullcontext():
+        gradient, change = jax.grad(first)(y), jax.jvp(first, (y,), (y,))[1]
+    np.testing.assert_allclose(gradient, want, atol=1e-5 * np.abs(want).max())
+    np.testing.assert_allclose(change, want @ np.asarray(y), rtol=1e-4)

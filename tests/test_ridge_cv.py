@@ -169,15 +169,17 @@ def test_an_invalid_candidate_is_reported_beside_constant_outputs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("twist", ["nothing", "units", "a repeated sample", "low rank"])
+@pytest.mark.parametrize("twist", ["nothing", "units", "a repeated sample", "low rank", "timestamps"])
 def test_very_wide_data_scores_as_it_does_under_jit_and_by_brute_force(twist):
-    x, y = problem(20, 90, 2, noise=1, offset=50)
+    x, y = problem(20, 90, 2, noise=1, offset=5)
     weights, ridges = np.arange(20, dtype=np.float32), np.array([0, 1e-2, 1, 30], np.float32)
     x[0] = np.nan
     if twist == "units":
         x[:, 7] *= 100
     if twist == "a repeated sample":
         x[5] = x[9]
+    if twist == "timestamps":
+        x[:, 0] = 1.7e9 + 20 * np.arange(20)
     if twist == "low rank":
         x = x[:, :6] @ x[1:7]
 

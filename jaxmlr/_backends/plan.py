@@ -78,8 +78,8 @@ def uses_cpu_kernel(d: int, n: int, m: int, machine: Machine) -> bool:
 
 
 def is_large_loss(d: int, n: int, m: int) -> bool:
-    """Whether a faster way to the loss repays the time that it takes to compile."""
-    return d * (n + m) >= 16 * FEWEST_CPU_KERNEL_ELEMENTS
+    """Whether a faster way to the loss repays the time that it takes to compile. An export's sizes may be unknown."""
+    return isinstance(size := d * (n + m), int) and size >= 16 * FEWEST_CPU_KERNEL_ELEMENTS
 
 
 def fuses_loss(n: int, m: int, machine: Machine) -> bool:

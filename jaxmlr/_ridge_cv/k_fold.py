@@ -26,6 +26,7 @@ from jaxmlr._solve.factor import Factor, FactoredSource
 from jaxmlr._solve.factorize import factorize
 from jaxmlr._solve.options import Effort, Options, Settings
 from jaxmlr._solve.projection import Projector
+from jaxmlr._solve.rank import USUAL_ROUNDINGS
 from jaxmlr._solve.ridges import for_every_ridge, with_factors
 
 T = TypeVar("T")
@@ -36,9 +37,9 @@ def fold_scores(
     machine: Machine, problem: Problem, ridges: Numbers, folds: Folds, *, settings: Settings, effort: Effort
 ) -> Scores:
     """The Scores, stowed."""
-    # Rotated inputs hide which columns are noise. That matters only where no fast factor can be trusted.
+    # Rotated inputs hide which columns are noise, so the careful factorisation never gets them.
     if effort is Effort.FAST and plan.rotates_inputs(*problem.x.shape):
-        problem = _in_d_inputs(problem, settings.fit_intercept, machine)
+        problem = _in_d_inputs(problem, ridges.astype(machine.widest), settings.fit_intercept, machine)
         settings = settings._replace(x_is_single=bool(settings.x_is_single))
     options = Options.of(ridges, None, settings, machine)._replace(effort=effort)
     scorer, count = Scorer.of(problem, folds.indices, options), len(folds.test)
@@ -68,11 +69,13 @@ def fold_scores(
     return stow(Scores(errors, scorer.unit))
 
 
-def _in_d_inputs(problem: Problem, centred: bool, machine: Machine) -> Problem:
-    """The same samples in a basis of their span, in which every ridge predicts as it did."""
-    u, _, weights = read(samples_of(problem, centred, machine), machine)
+def _in_d_inputs(problem: Problem, ridges: Array, centred: bool, machine: Machine) -> Problem:
+    """The same samples in a basis of their span, in which every ridge predicts as it did; NaN where it might not."""
+    u, _, weights = read(samples := samples_of(problem, centred, machine), machine)
     u = counted(u, weights)
     is_bad, u = ~jnp.isfinite(u).all(1, keepdims=True), zero_if_bad(u)
+    if samples.x_origin is not None:  # with no ridge, the rounding of a large offset counts as noise
+        is_bad |= (ridges == 0).any() & (jnp.abs(samples.x_origin).max() > USUAL_ROUNDINGS * jnp.abs(u).max())
     largest_first = jnp.argsort(-jnp.abs(u).max(0))  # so that small inputs keep their digits
     return problem._replace(x=jnp.where(is_bad, jnp.nan, qr(u.T[largest_first])[1].T))
 

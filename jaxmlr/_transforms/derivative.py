@@ -25,7 +25,7 @@ from jaxmlr._backends import plan
 from jaxmlr._inputs.problem import Problem
 from jaxmlr._jax.batching import has_moved, in_any_problem, over_problems
 from jaxmlr._jax.bits import minus
-from jaxmlr._jax.dtypes import real_dtype
+from jaxmlr._jax.dtypes import is_single, real_dtype
 from jaxmlr._jax.linalg import one_if_zero, squares, zero_if_bad
 from jaxmlr._jax.machine import add_shards
 from jaxmlr._jax.programs import own_numerics
@@ -173,9 +173,11 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
     def sides(multiplier: Array | None, inputs: Inputs) -> Sides:
         data = scaled(inputs)
         moving = data.weigh_centred(data.residual(coef, linear.residual))
-        if linear.residual is None:
+        if linear.residual is None and (problem.ridge is None or not is_single(settings.dtype)):
             return Sides(-data.conditions(coef, multiplier, moving))
         fixed = at_point.weigh_centred(at_point.residual(coef, linear.residual))
+        if linear.residual is None:
+            return Sides(-data.conditions(coef, multiplier, fixed), moving)
         # Since ridge · a = Xᴴ W r, a change in the ridge can be carried by the residual too.
         growth = jnp.where(by_ridge, data.ridge.T / jnp.where(by_ridge, at_point.ridge.T, 1), 0)
         data = data._replace(ridge=jnp.where(by_ridge[:, None], at_point.ridge, data.ridge))

@@ -109,8 +109,8 @@ class Sides(NamedTuple):
 
     Attributes:
         residual: (d, m) a change in the weighted residual, whose product with X is still to be added to the slope.
-            That is left to the working type for wide data, where the inverse magnifies rounding by the spread of
-            the columns' units, and by the reciprocal of the ridge.
+            That is left to the working type for wide data and under a ridge, where the inverse magnifies rounding by
+            the spread of the columns' units, and by the reciprocal of the ridge.
     """
 
     conditions: Array
@@ -140,6 +140,7 @@ def solve_conditions(
         product = sides.residual.T @ zero_if_bad(problem.x.astype(sides.residual.dtype)).conj()
         if centre is not None:
             product -= sides.residual.sum(0)[:, None] * centre.sum(1).conj()
+        product = machine.add_shards(product)
         return sides._replace(conditions=sides.conditions + jnp.stack([product, jnp.zeros_like(product)]))
 
     def invert(sides: Sides) -> Sides:
