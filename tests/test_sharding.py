@@ -100,6 +100,7 @@ def test_eager_calls_on_deficient_weighted_data(axis_type, dtype, x64):
     assert 0 < largest_exchange(solve.lower(arrays.problem())) < D // 8
 
 
+@pytest.mark.slow
 def test_weights_for_each_output_and_inference():
     x, y = problem(D, N, M, lead=(1,), offset=1, noise=30)
     weights = np.random.default_rng(0).random(y.shape) > 0.3

@@ -205,7 +205,7 @@ def _gpu(capability, precisions):
 
 
 TABLE = [
-    Way("fit", jaxmlr.fit, precisions=ALL, quick=USUAL),
+    Way("fit", jaxmlr.fit, precisions=ALL, quick=NATIVE),
     Way("jit", jax.jit(jaxmlr.fit, static_argnames="fit_intercept"), traits=BASIC, precisions=UNROUNDED),
     Way(
         "vmapped_rows",
@@ -233,17 +233,17 @@ TABLE = [
     Way("no_cpu_kernel", jaxmlr.fit, traits=BASIC | {"direct"}, route=lambda: pretend_processor(None)),
     Way("own_weights", own_weights, traits=INDIRECT),
     Way("own_ridges", own_ridges, traits=INDIRECT),
-    Way("wide", jaxmlr.fit, shape=(16, 40), quick=("float32",)),
+    Way("wide", jaxmlr.fit, shape=(16, 40)),
     Way("many_outputs", many_outputs, traits=INDIRECT, shape=(300, 100), effort=0.25),
     Way("infer", jaxmlr.infer, traits=EVERYTHING - {"ridge"}, precisions=ALL),
-    Way("merged", merged, traits=ROUGH, precisions=ALL, quick=("float32",)),
+    Way("merged", merged, traits=ROUGH, precisions=ALL),
     Way("streamed", streamed, traits=BASIC | {"direct"}),
-    Way("descent", jaxmlr.fit_descent, traits=ROUGH, precisions=ALL, quick=("float32",)),
+    Way("descent", jaxmlr.fit_descent, traits=ROUGH, precisions=ALL),
     Way("one_candidate", one_candidate, traits=ROUGH, precisions=ALL),
     Way("sharded", sharded, traits=BASIC, precisions=UNROUNDED, effort=0.5),
     Way("estimators", estimator, traits=frozenset({"ridge", "direct"})),
     Way("frames", frames, predict=lambda result, x: np.asarray(result.predict(_frame(x))), traits=BASIC),
-    Way("tpu", jaxmlr.fit, route=without_float64, precisions=("float32", "float64_x64_off"), quick=("float32",)),
+    Way("tpu", jaxmlr.fit, route=without_float64, precisions=("float32", "float64_x64_off")),
     _gpu(90, USUAL),
     _gpu(89, ("float32",)),
 ]
