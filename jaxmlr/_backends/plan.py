@@ -77,8 +77,8 @@ def uses_cpu_kernel(d: int, n: int, m: int, machine: Machine) -> bool:
     return d >= 16 and machine.members * d * (n + m) >= FEWEST_CPU_KERNEL_ELEMENTS and has_cpu_kernel(n, m, machine)
 
 
-def is_large_loss(d: int, n: int, m: int) -> bool:
-    """Whether a faster way to the loss repays the time that it takes to compile. An export's sizes may be unknown."""
+def repays_compiling(d: int, n: int, m: int) -> bool:
+    """Whether a second, faster way through the samples is worth compiling. An export's sizes may be unknown."""
     return isinstance(size := d * (n + m), int) and size >= 16 * FEWEST_CPU_KERNEL_ELEMENTS
 
 
@@ -183,8 +183,8 @@ def always_sums_exactly(d: int, n: int, m: int, machine: Machine) -> bool:
 
 
 def skips_null_space(d: int, n: int, m: int) -> bool:
-    """Whether a derivative is large enough to repay compiling it twice: at full rank it has half the products."""
-    return n < d and d * (n + m) >= 16 * FEWEST_CPU_KERNEL_ELEMENTS
+    """At full rank a derivative needs half the products."""
+    return n < d and repays_compiling(d, n, m)
 
 
 def samples_per_qr(d: int, n: int, m: int, machine: Machine) -> int:

@@ -130,6 +130,6 @@ def _errors(
         return jnp.expand_dims(values.astype(dtype), len(lead)) if one_output else values.astype(dtype)
 
     loss = Loss(by_row(coef), None if intercept is None else by_row(intercept), *problem[:3])
-    is_large = plan.is_large_loss(math.prod(lead) * d, n, m) and not is_complex(dtype) and not layout_of(problem)
+    is_large = plan.repays_compiling(math.prod(lead) * d, n, m) and not is_complex(dtype) and not layout_of(problem)
     errors = large_errors if is_large else errors_of_rows
     return over_problems(lambda loss: errors(loss, precision, total or one_output), len(lead))(loss)

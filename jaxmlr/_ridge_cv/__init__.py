@@ -102,12 +102,14 @@ def fit_ridge_cv(
     size = plan.outputs_per_validation(math.prod(lead), d, n, 1 if split is None else len(split.test))
     blocks = [slice(at, at + size) for at in range(0, m, size)]
     data = data._replace(weights=None if data.weights is None else data.weights.reshape(*lead, d))
-    parts = [data] if len(blocks) == 1 else [data._replace(y=data.y[..., block]) for block in blocks]
 
-    scores = [_scores(part, candidates, split, settings) for part in parts]
+    def part(block: slice) -> Data:
+        return data if len(blocks) == 1 else data._replace(y=data.y[..., block])
+
+    scores = [_scores(part(block), candidates, split, settings) for block in blocks]
     errors, best = _choose(scores, per_output=bool(per_output), dtype=settings.dtype)
     bests = [best[..., block] if per_output and len(blocks) > 1 else best for block in blocks]
-    solutions = [_refitted(part, candidates, own, settings) for part, own in zip(parts, bests, strict=True)]
+    solutions = [_refitted(part(block), candidates, own, settings) for block, own in zip(blocks, bests, strict=True)]
     result = _gather(solutions, errors, candidates, best, one_output=one_output, has_folds=split is not None)
     return result._finished(data.labels)
 

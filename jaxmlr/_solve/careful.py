@@ -91,7 +91,6 @@ def _break_ties(verdict: Verdict, ridge: Array, options: Options) -> _Choice:
         if options.has_ridge:
             # But they mix inputs of all sizes, so a heavy ridge on some would cost the rest digits. And a direction
             # that only the ridge keeps may have no singular vector among the columns that are alive.
-            # A hundredfold mix costs two digits, which refinement wins back.
             is_light = jnp.sqrt(ridge) * jnp.abs(start).max() < 100
             start = jnp.where(is_light & (inverse_s < 1).all(), start, basis)
         image = jnp.concatenate([jnp.sqrt(ridge) * start, root @ start]) if options.has_ridge else root @ start

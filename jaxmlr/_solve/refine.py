@@ -76,7 +76,7 @@ def _corrected(source: Source, factor: Factor, coef: Array, options: Options) ->
         new = _model(source.moments, factor.norms, model.coef + unit[:, None] * step, residuals)
         # A step is right to a fifth of the digits or more, so one this near the rounding leaves only rounding.
         above_rounding = gain > eps**1.8 * (new.term_size / unit) ** 2
-        # It leaves about κ ε of itself, and was seen to leave thirty times that; QR leaves κ ε of the terms.
+        # It leaves a few κ ε of itself, where QR leaves a fraction of κ ε of the terms; 32 is a margin for both.
         leaves_more = (gain > residuals.squares) | (32**2 * gain * inflation > (new.term_size / unit) ** 2)
         is_worth_more = leaves_more | isinstance(source, WideSource)  # whose steps cost little
         return select(unfinished, new, model), unfinished & above_rounding & is_worth_more, count + 1

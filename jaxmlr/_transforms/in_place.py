@@ -132,10 +132,8 @@ def _solve_borrowed(
 ) -> tuple[Solution, Array]:
     samples, totals = _borrowed(loan, job.forms, job.settings.fit_intercept, machine)
     source = BorrowedSource(gram_moments(samples, machine, totals=totals), samples, machine)
-    method, options = (
-        Method(job.solver, report),
-        Options.of(ridge, rcond, job.settings, machine)._replace(effort=effort),
-    )
+    method = Method(job.solver, report)
+    options = Options.of(ridge, rcond, job.settings, machine)._replace(effort=effort)
     if effort is not Effort.FAST:
         return method.run(source, options), jnp.ones((), bool)
     solution, factor = method.once(source, options)

@@ -62,10 +62,8 @@ def _form(samples: Samples, working: np.dtype) -> Form:
 
     target, weights = processor.current(), None if samples.weights is None else stored(samples.weights)
     assert target is not None
-    target, depth = (
-        target._replace(lanes=target.lanes * 8 // working.itemsize),
-        plan.samples_per_panel(*samples.shape[1:]),
-    )
+    target = target._replace(lanes=target.lanes * 8 // working.itemsize)
+    depth = plan.samples_per_panel(*samples.shape[1:])
     return Form(stored(samples.x), stored(samples.y), weights, depth, target, working)
 
 
