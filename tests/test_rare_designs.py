@@ -134,6 +134,27 @@ def test_padding_at_both_ends_costs_no_digits(fit, weights, x64):
     assert judge.distance(coef, exact) <= 4 * judge.qr_distance(exact)
 
 
+@pytest.mark.parametrize("name", ["fit", "infer", "merged", "streamed", "descent", "one_candidate", "estimators"])
+@pytest.mark.parametrize("precision", ["float32", "float64_x64_off"])
+@pytest.mark.parametrize("outlier", [1e6, -1e9])
+def test_an_outlier_costs_ordinary_predictions_no_digits(name, precision, outlier):
+    random, way = np.random.default_rng(0), way_named(f"{name}-{precision}")
+    x = random.normal(size=way.shape).astype(way.dtype)
+    x[3, 0] = outlier
+    y = random.normal(x[:, :3], 0.01).astype(way.dtype)
+    model = way.solve(Problem(x, y, True))
+    want = x[4:] @ model.coef.T + model.intercept
+    np.testing.assert_allclose(model.predictions[4:], want, atol=1e-5)
+    np.testing.assert_allclose(want, y[4:], atol=0.05)
+
+
+def test_a_missing_timestamp_costs_the_others_no_digits():
+    seconds = 1.7e9 + np.arange(200.0)[:, None]
+    seconds[7] = 0
+    y = (seconds - 1.7e9) / 3
+    np.testing.assert_allclose(jaxmlr.fit(seconds, y, fit_intercept=True).predict(seconds[8:]), y[8:], atol=1e-4)
+
+
 @pytest.mark.parametrize("shape", [(30, 100), (200, 10)])
 @pytest.mark.parametrize("condition", [1, 100])
 def test_descent_knows_an_exact_fit(shape, condition, x64):

@@ -80,7 +80,7 @@ class Fit:
     @classmethod
     def _of(cls, solution: Solution, one_output: bool, total_error: Array, **more: Any) -> Self:
         rows = Rows._make(drop_outputs(field, total_error.ndim, one_output) for field in solution.rows)
-        anchor = None if solution.centre is None else (solution.centre, rows.level, rows.coef, rows.intercept)
+        anchor = None if solution.anchor is None else (solution.anchor, rows.level, rows.coef, rows.intercept)
         fields = rows.coef, rows.intercept, rows.error, rows.r2, rows.rank, rows.status
         return cls(*fields, total_error, anchor, None, **more)
 

@@ -17,7 +17,7 @@ from jaxmlr._jax.machine import Machine
 from jaxmlr._jax.programs import aligned_copy, aligned_empty, program
 from jaxmlr._jax.seal import sealed
 
-# A rounded intercept cannot absorb a large offset. So a Fit also keeps the mean of x (..., 1|m, terms, n), the
+# A rounded intercept cannot absorb a large offset. So a Fit also keeps a centre for x (..., 1|m, terms, n), the
 # prediction there, and the coef and intercept for which that holds. It is a plain tuple so that pickles name no type.
 Anchor = tuple[Array, Array, Array, Array]
 

@@ -49,7 +49,7 @@ class Solved(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The public fields of a Fit that have an entry for each row of A, and `level`, the prediction at the centre."""
+    """The public fields of a Fit that have an entry for each row of A, and `level`, the prediction at the anchor."""
 
     coef: Array
     intercept: Array
@@ -73,24 +73,24 @@ class Solution(NamedTuple):
     """The answer to a Problem. After any leading axes, every array has an axis 1|m for the outputs.
 
     Attributes:
-        centre: (1|m, terms, n) the mean of x, as a sum of terms; None without an intercept.
+        anchor: (1|m, terms, n) a point among the samples, as a sum of terms; None without an intercept.
         uncertainty: None unless standard errors are the goal.
     """
 
     rows: Rows
-    centre: Array | None
+    anchor: Array | None
     uncertainty: Uncertainty | None
 
 
 def report(solved: Solved) -> Solution:
     moments, factor, (coef, bias, residual_norm, _), options = solved
     settings, n = options.settings, coef.shape[1]
-    centre = as_terms(moments.centre, settings) if settings.fit_intercept else None
-    from_origin = 0 if centre is None else centre[0].astype(moments.x_mean.dtype).sum(0) - moments.x_origin
-    level = moments.y_origin + (moments.y_mean + bias + coef @ (from_origin - moments.x_mean))
+    anchor = as_terms(_among_samples(moments, factor.norms.x), settings) if settings.fit_intercept else None
+    point = moments.x_origin if anchor is None else anchor[0].astype(moments.x_mean.dtype).sum(0)
+    level = moments.y_origin + (moments.y_mean + bias + coef @ (point - moments.x_origin - moments.x_mean))
     intercept = (moments.y_origin - coef @ moments.x_origin) + (moments.y_mean + bias - coef @ moments.x_mean)
     if settings.fit_intercept and options.precision.result > options.precision.working:
-        intercept += _shift_by_rounding(solved, level)
+        intercept += _shift_by_rounding(solved, point, level)
 
     of_centring = jnp.sqrt(GRAM_ROUNDINGS * options.precision.working * moments.weight) * jnp.abs(moments.y_mean)
     r2 = jnp.where(factor.norms.y > of_centring, 1 - (residual_norm / factor.norms.y) ** 2, jnp.nan)
@@ -106,7 +106,7 @@ def report(solved: Solved) -> Solution:
     rank, status = jnp.where(valid, rank, 0).astype(jnp.int32), status.astype(jnp.int32)
     rows = Rows(shown(coef), shown(intercept), shown(residual_norm**2), shown(r2), rank, status, shown(level))
     wants_uncertainty = settings.goal is Goal.STANDARD_ERRORS
-    return Solution(rows, centre, Uncertainty(*map(shown, _uncertainty(solved))) if wants_uncertainty else None)
+    return Solution(rows, anchor, Uncertainty(*map(shown, _uncertainty(solved))) if wants_uncertainty else None)
 
 
 def narrow(values: Array, settings: Settings) -> Array:
@@ -119,13 +119,23 @@ def as_terms(point: Array, settings: Settings) -> Array:
     return zero_if_bad(jnp.stack(terms, -2).astype(settings.dtype))[..., None, :, :]
 
 
-def _shift_by_rounding(solved: Solved, level: Array) -> Array:
+def _among_samples(moments: Moments, norms: Array) -> Array:
+    """(n,) a point near the mean of x that an outlier has not dragged away from the ordinary samples.
+
+    The origin is one, unless it was itself moved to the mean, as in a float64 Summary. Zero then serves if it is near.
+    """
+    near = norms / jnp.sqrt(one_if_zero(moments.weight)) / 2  # which adds an eighth to the rounding of predictions
+    centre, origin, gap = map(jnp.abs, (moments.centre, moments.x_origin, moments.x_mean))
+    return jnp.where((centre < near) & (gap < origin), 0, jnp.where(gap < near, moments.x_origin, moments.centre))
+
+
+def _shift_by_rounding(solved: Solved, anchor: Array, level: Array) -> Array:
     """(m,) what rounding the coefficients takes from every prediction, if that shows beside the error and y's rounding.
 
     It does where large offsets cancel between the inputs, as in start + duration = end.
     """
     moments, factor, model, options = solved
-    shift = (model.coef - to_single(model.coef)) @ moments.centre
+    shift = (model.coef - to_single(model.coef)) @ anchor
     root_weight = jnp.sqrt(moments.weight)
     rounding = 4 * options.precision.result * jnp.hypot(factor.norms.y, root_weight * jnp.abs(level))
     return jnp.where(root_weight * jnp.abs(shift) > jnp.maximum(0.03 * model.residual_norm, rounding), shift, 0)

@@ -149,7 +149,7 @@ class _Scaled(NamedTuple):
 
 def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Settings) -> tuple[Inputs, Array, Inputs]:
     """The change in one problem's Rows, multiplier and Uncertainty, when the inputs in `moved` change."""
-    ((rows, centre, uncertainty), linear), origin = point
+    ((rows, anchor, uncertainty), linear), origin = point
     inputs, y_unit = {name: getattr(problem, name) for name in moved}, linear.y_unit
     coef = zero_if_bad(rows.coef) / y_unit[:, None]  # an invalid output is NaN, and must not spoil the others' gradient
     scaled = functools.partial(_scaled, problem, point, coef, settings)
@@ -165,7 +165,7 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
     def invert(data: _Scaled, sides: Sides) -> Array:
         def solver(transposed: bool) -> Callable[[object, Sides], Sides]:
             return lambda _, sides: solve_conditions(
-                problem, linear, centre, by_ridge[: sides[0].shape[1]], sides, settings=settings, transposed=transposed
+                problem, linear, by_ridge[: sides[0].shape[1]], sides, settings=settings, transposed=transposed
             )
 
         return lax.custom_linear_solve(data.jacobian, sides, solver(False), solver(True)).conditions
@@ -191,9 +191,9 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
         residual = data.residual(coef, linear.residual)
         error, total = (data.total(squares(data.centre(values))) for values in (residual, data.v))
         values = {"error": error, "r2": -error / one_if_zero(total)}
-        if origin is not None and centre is not None:
+        if origin is not None and anchor is not None:
             at_origin = data.total(residual) / data.weight()
-            values["level"] = at_origin + (coef * (centre - origin).sum(1)).sum(1)
+            values["level"] = at_origin + (coef * (anchor - origin).sum(1)).sum(1)
             values["intercept"] = at_origin - coef @ origin[0].sum(0)
         if uncertainty is not None:
             values["log_error"] = jnp.log(one_if_zero(error))
@@ -218,7 +218,7 @@ def _changes(problem: Problem, moved: Inputs, point: Linearised, settings: Setti
 
 
 def _scaled(problem: Problem, point: Linearised, coef: Array, settings: Settings, inputs: Inputs) -> _Scaled:
-    ((rows, centre, _), linear), origin = point
+    ((rows, _, _), linear), origin = point
     x, y, weights, ridge, _ = problem._replace(**inputs)
     u = minus(x, () if origin is None else tuple(origin[0]), settings.dtype)
     v = (
@@ -236,7 +236,7 @@ def _scaled(problem: Problem, point: Linearised, coef: Array, settings: Settings
         hidden = (w == 0) & ~jnp.isfinite(lax.stop_gradient(squares(v - u @ coef.T)))
         # x is cleaned by value and not by weight, so that outputs with their own weights share one copy of it.
         u, w = zero_if_bad(u), jnp.where(hidden, 0, w)
-    u_mean = None if origin is None or centre is None else (centre - origin).sum(1)
+    u_mean = None if origin is None or linear.centre is None else (linear.centre - origin).sum(1)
     return _Scaled(u, zero_if_bad(v), w, hidden, u_mean, zero_if_bad(ridge)[:, None], linear.x_unit, settings)
 
 

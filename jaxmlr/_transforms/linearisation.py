@@ -23,7 +23,7 @@ from jaxmlr._moments.scatter import Root
 from jaxmlr._moments.source import is_wide, measure
 from jaxmlr._solve.factor import Factor
 from jaxmlr._solve.options import Options, Settings
-from jaxmlr._solve.report import Solution, Solved, narrow, report
+from jaxmlr._solve.report import Solution, Solved, as_terms, narrow, report
 from jaxmlr._solve.ridges import with_factors
 
 _CONSTANT = "the linearisation is a constant to the derivative"
@@ -34,6 +34,7 @@ class Linearisation(NamedTuple):
 
     Attributes:
         multiplier: (m, n) z, in these units.
+        centre: (1|m, terms, n) the mean of x; None without an intercept.
         y_unit: (m,).
         weight_unit: (1|m,), stowed.
         x_unit: (1|m,) the scale by which G z is kept in range.
@@ -44,6 +45,7 @@ class Linearisation(NamedTuple):
     """
 
     multiplier: Array
+    centre: Array | None
     y_unit: Array
     weight_unit: Array
     x_unit: Array
@@ -71,6 +73,7 @@ def report_for_derivative(solved: Solved) -> tuple[Solution, Linearisation]:
     multiplier = _multiplier(factor, model.coef / y_unit[:, None], weight_unit, x_unit)
     return report(solved), Linearisation(
         zero_if_bad(narrow(multiplier, options.settings)),
+        as_terms(moments.centre, options.settings) if options.settings.fit_intercept else None,
         y_unit,
         stow(weight_unit[None]),
         x_unit[None],
@@ -122,7 +125,6 @@ def solve_conditions(
     machine: Machine,
     problem: Problem,
     linear: Linearisation,
-    centre: Array | None,
     by_ridge: Array,
     sides: Sides,
     *,
@@ -132,14 +134,14 @@ def solve_conditions(
     """The change in a and z that changes the slope and the span by `sides`, or the transpose of that map."""
     machine = machine._replace(sample_axes=settings.sample_axes)
     options = Options.of(problem.ridge, problem.rcond, settings, machine)
-    linear, centre, sides = restore((linear, centre, sides), machine)
+    linear, sides = restore((linear, sides), machine)
 
     def add_product(sides: Sides) -> Sides:
         if sides.residual is None:
             return sides
         product = sides.residual.T @ zero_if_bad(problem.x.astype(sides.residual.dtype)).conj()
-        if centre is not None:
-            product -= sides.residual.sum(0)[:, None] * centre.sum(1).conj()
+        if linear.centre is not None:
+            product -= sides.residual.sum(0)[:, None] * linear.centre.sum(1).conj()
         product = machine.add_shards(product)
         return sides._replace(conditions=sides.conditions + jnp.stack([product, jnp.zeros_like(product)]))
 
