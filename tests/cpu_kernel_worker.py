@@ -6,14 +6,17 @@ import itertools
 import mmap
 import multiprocessing
 import sys
+import threading
 from unittest import mock
 
 import jax
 import numpy as np
 
 import jaxmlr
+from jaxmlr._backends import plan
 from jaxmlr._backends.cpu import layout, native, processor
 from jaxmlr._backends.cpu.elimination import EliminationKernel
+from jaxmlr._backends.cpu.narrow_sums import NarrowSumsKernel
 from jaxmlr._backends.cpu.panel import Form
 from jaxmlr._backends.cpu.slopes import SlopesKernel
 from jaxmlr._backends.cpu.sums import SumsKernel
@@ -33,11 +36,33 @@ def guarded(values, at_end, order="C"):
     return copy
 
 
+FUNCTION = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+
+
 def call_as_xla_does(name, operands, results):
+    """With a pool that refuses one task, runs one at once, and leaves the others until the call is over."""
+    threads, errors = [], []
+
+    @FUNCTION
+    def schedule(request):
+        task, team = (ctypes.c_int64 * 5).from_address(request)[3:]
+        threads.append(threading.Thread(target=FUNCTION(task), args=[team]))
+        if len(threads) == 2:
+            threads[-1].start()
+        return 404 if len(threads) == 1 else None
+
+    destroy = FUNCTION(lambda complaint: errors.append((ctypes.c_int64 * 3).from_address(complaint)[2]))
+    api = np.zeros(18, np.int64)
+    api[8], api[17] = (ctypes.cast(function, ctypes.c_void_p).value for function in (destroy, schedule))
     buffers = [np.array([0, 0, 0, array.ctypes.data]) for array in (*operands, *results)]
     addresses, frame = np.array([buffer.ctypes.data for buffer in buffers]), np.zeros(16, np.int64)
-    frame[9], frame[14] = addresses.ctypes.data, addresses[len(operands) :].ctypes.data
-    ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(native._engine().get_function_address(name))(frame.ctypes.data)
+    frame[2], frame[9], frame[14] = api.ctypes.data, addresses.ctypes.data, addresses[len(operands) :].ctypes.data
+    FUNCTION(native._engine().get_function_address(name))(frame.ctypes.data)
+    for late in threads[2:]:
+        late.start()
+    for thread in threads[1:]:
+        thread.join()
+    assert errors == [404] * bool(threads)
 
 
 def run_guarded(kernel, schedule, places, operands, at_end):
@@ -52,15 +77,20 @@ def guard_pages():
     """Every operand, result and scratch buffer lies against a guard, at one end and then at the other."""
     here, random = processor.current(), np.random.default_rng(0)
     targets = [here, *[here._replace(name="haswell", features="", lanes=4, height=4)] * ("+avx2" in here.features)]
-    cases = [(1, 1, 1, "f4", "C"), (67, 3, 5, "f2", "C"), (130, 13, 9, "f4", "F"), (201, 43, 31, "f8", "C")]
+    cases = [(1, 1, 1, "f4", "C"), (67, 3, 5, "f2", "C"), (130, 13, 9, "f4", "F"), (301, 53, 31, "f8", "C")]
     for target, (d, n, m, dtype, order), at_end in itertools.product(targets, cases, (False, True)):
         arrays = [guarded(random.uniform(1, 2, s).astype(dtype), at_end, order) for s in ((d, n), (d, m), d)]
         forms, places = zip(*map(layout.locate, arrays), strict=True)
         x, y, weights = (array.astype(float) for array in arrays)
         form, want, usual = Form(*forms, 64, target), x.T * weights @ y, [np.zeros(n + m)] * 4
-        run = functools.partial(run_guarded, schedule=layout.Schedule(3, 3, 1, d), places=places, at_end=at_end)
+        run = functools.partial(run_guarded, schedule=layout.Schedule(4, 4, 1, d), places=places, at_end=at_end)
 
-        np.testing.assert_allclose(run(SumsKernel(form), operands=usual)[:n, n : n + m], want, rtol=1e-13)
+        for sums in (SumsKernel(form, True), SumsKernel(form, True, False), NarrowSumsKernel(form, True)):
+            got = run(sums, operands=usual)[:n, n - sums.first_column :][:, :m]
+            np.testing.assert_allclose(got, want, rtol=1e-13)
+        with mock.patch.object(plan, "outgrows_cache", lambda n, m: True):
+            got = run(SumsKernel(form._replace(depth=1024), False), operands=usual)
+            np.testing.assert_allclose(got[:n, : n + m], x.T * weights @ np.c_[x, y], rtol=1e-13)
         lines = run(TriangleKernel(form, True, n + 1), operands=usual)[:, 1 : 1 + n + m]
         np.testing.assert_allclose(lines[:, :n].T @ lines[:, n:], want, rtol=1e-13)
 

@@ -111,7 +111,7 @@ def test_the_kernels_compile_for_neon():
 
     stored = Stored(11, np.dtype("f4"), True), Stored(3, np.dtype("f2")), Stored(1, np.dtype(bool))
     form = Form(*stored, 64, Processor("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 4))
-    for kernel, operands in ((SumsKernel(form), 4), (SlopesKernel(form), 7)):
+    for kernel, operands in ((SumsKernel(form, True), 4), (SlopesKernel(form), 7)):
         code = native.machine_code(kernel, operands, "kernel")
         assert code[:4] == b"\x7fELF" and code[18] == 183  # the number of AArch64
         words = np.frombuffer(code, "<u4", len(code) // 4)
@@ -180,7 +180,7 @@ def test_under_a_transformation_the_kernels_run_and_agree_with_xla(name, dtype, 
     for target in (this_processor(), None):
         with pretend_processor(target):
             lowered = jax.jit(TRANSFORMED[name]).lower(*arrays)
-            assert ("jaxmlr_SumsKernel" in lowered.as_text()) == (target is not None)
+            assert ("SumsKernel" in lowered.as_text()) == (target is not None)
             results.append(np.asarray(lowered.compile()(*arrays)))
     assert_close(*results, 100 * np.finfo(dtype).eps)
 
@@ -189,7 +189,7 @@ def test_under_a_transformation_the_kernels_run_and_agree_with_xla(name, dtype, 
 def test_an_exported_program_needs_no_kernel():
     x, y = data()
     exported = jax.export.export(jax.jit(coef))(x, y)
-    assert "jaxmlr_SumsKernel" not in exported.mlir_module()
+    assert "SumsKernel" not in exported.mlir_module()
     assert_close(exported.call(x, y), lstsq(x, y, fit_intercept=True)[0], 1e-6)
 
 

@@ -7,7 +7,9 @@ from sklearn.model_selection import KFold, LeaveOneOut, ShuffleSplit, TimeSeries
 
 import jaxmlr
 from jaxmlr import Status
+from jaxmlr._backends import plan
 from jaxmlr._jax.programs import ledger
+from jaxmlr._ridge_cv.all_at_once import squared_predictions
 
 RIDGES = np.array([1e-10, 1e-2, 1.0, 30.0, 1e20])
 
@@ -58,6 +60,34 @@ def test_equals_refitting_by_brute_force(name, shape, dtype, x64):
         np.testing.assert_allclose(result.fold_errors, want, rtol=5 * tolerance)
     assert_close(np.log(result.ridge), np.log(RIDGES[want.sum(0).argmin(0)]))
     assert_fits(result, x, y, fit_intercept=True, weights=weights, ridge=np.asarray(result.ridge, float))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "dtype"), [((61, 9, 5), "f4"), ((23, 41, 5), "f4"), ((61, 9, 5), "f8")])
+def test_scoring_all_ridges_at_once_equals_refitting(shape, dtype, x64, monkeypatch):
+    """The outputs that fit exactly and the designs with equal singular values must fall back to the residuals."""
+    monkeypatch.setattr(plan, "scores_all_at_once", lambda *_: True)
+    (x, y), (d, n, _) = problem(*shape, noise=1, offset=3, dtype=dtype), shape
+    levels, pairs = np.eye(n, dtype=dtype)[np.arange(d) % n], list(KFold(4).split(x))
+    ridges, tolerance = RIDGES[1:], 1e-4 if dtype == "f4" else 1e-8
+    for design in (x, levels, np.c_[x[:, 1:], x[:, -1]], x * np.geomspace(0.01, 100, n, dtype=dtype)):
+        for outputs in (y, design[:, :5]):
+            got = jaxmlr.fit_ridge_cv(design, outputs, ridges, folds=4, fit_intercept=True).fold_errors
+            want = brute_force(design, outputs, ridges, pairs, None, True)
+            rounding = 100 * np.finfo(dtype).eps * np.linalg.norm(outputs, axis=0)
+            assert (np.abs(got**0.5 - want**0.5) <= tolerance * want**0.5 + rounding[None, None]).all()
+
+
+def test_squared_predictions_by_partial_fractions(x64):
+    random = np.random.default_rng(0)
+    design, targets, lengths = random.normal(size=(7, 12)), random.normal(size=(12, 5)), np.geomspace(100, 0.01, 12)
+    for gap, is_trusted in ((0.5, True), (1e-12, False), (0, False)):
+        lengths[4] = lengths[5] * (1 + gap)
+        gains = 1 / (1 + RIDGES[:4, None] * lengths[None] ** 2)
+        want = np.array([((design * row[None] @ targets) ** 2).sum(0) for row in gains])
+        with jax.numpy_rank_promotion("allow"):
+            got, bound = squared_predictions(*map(jax.numpy.asarray, (design.T @ design, targets, lengths, gains)), 2)
+        assert (np.abs(got - want) <= bound).all() and (bound < 1e-11 * want).all() == is_trusted
 
 
 @pytest.mark.slow

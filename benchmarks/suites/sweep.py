@@ -1,5 +1,6 @@
 """Every public function, through every way in, on seeded random shapes: a search for the worst ratio."""
 
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -79,7 +80,7 @@ _ENTRIES = (
 
 
 def sweep(gpu: bool) -> Iterator[Case]:
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(int(os.environ.get("SWEEP_SEED", 0)))
     growth = 8 if gpu else 1
     draws = [(entry, way) for entry in _ENTRIES for way in entry.ways]
     # Evenly spread exponents cover the range; the square favours large problems, where the time goes.

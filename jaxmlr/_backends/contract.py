@@ -66,6 +66,9 @@ class Sums(NamedTuple):
     yy: Array
 
 
+WithOutputs = tuple[Array | None, Array, Array]  # y, xy and yy of the Sums
+
+
 class Slopes(NamedTuple):
     """Weighted sums over the residuals r = (v - A u - b) · scale of a model, whose lines are Aᵀ, b and the scales.
 

@@ -73,8 +73,8 @@ def has_cpu_kernel(n: int, m: int, machine: Machine) -> bool:
 
 
 def uses_cpu_kernel(d: int, n: int, m: int, machine: Machine) -> bool:
-    """Within a program. With a handful of samples, clearing and storing the sums costs more than forming them."""
-    return d >= 16 and machine.members * d * (n + m) >= FEWEST_CPU_KERNEL_ELEMENTS and has_cpu_kernel(n, m, machine)
+    """Within a program."""
+    return machine.members * d * (n + m) >= FEWEST_CPU_KERNEL_ELEMENTS and has_cpu_kernel(n, m, machine)
 
 
 def repays_compiling(d: int, n: int, m: int) -> bool:
@@ -88,8 +88,8 @@ def fuses_loss(n: int, m: int, machine: Machine) -> bool:
 
 
 def threads_and_slabs(problems: int, d: int, n: int, m: int) -> tuple[int, int]:
-    """The threads of a CPU kernel, and the slabs of each problem. Starting a thread costs about 2^20 products."""
-    threads = max(1, min(processor.cores(), problems * d * (n + 16) * (n + m) >> 22))
+    """The threads of a CPU kernel, and the slabs of each problem. Waking a thread costs about 2^18 products."""
+    threads = max(1, min(processor.cores(), problems * d * (n + 16) * (n + m) >> 19))
     slabs = max(1, threads // max(problems, 1))
     return min(threads, max(problems, 1) * slabs), slabs
 
@@ -100,8 +100,8 @@ def threads_of_elimination(problems: int, n: int) -> int:
 
 
 def outgrows_cache(n: int, m: int) -> bool:
-    """Whether a panel and the sums are too large for the second cache, so that they are worth prefetching."""
-    return n * (n + m) > 1 << 17
+    """Whether a panel and the sums are so large that copying the one and prefetching the other pays."""
+    return n * (n + m) > 1 << 20
 
 
 def samples_per_panel(n: int, m: int) -> int:
@@ -109,11 +109,21 @@ def samples_per_panel(n: int, m: int) -> int:
     return 64 if n + m <= 256 else 128
 
 
+def inputs_per_band(depth: int) -> int:
+    """The part of a panel that meets every strip of it in turn fills half of the second cache, in whole tiles."""
+    return (1 << 16) // depth // 24 * 24
+
+
+def unrolls_products(n: int, m: int, lanes: int) -> bool:
+    """Whether a sample's products are so few, about five tiles, that a kernel can list them all."""
+    return n * (n + 2 * m + lanes) <= 240 * lanes
+
+
 def cholesky(n: int, is_float64: bool, machine: Machine) -> Cholesky:
-    if n <= UNROLLED_ELIMINATION and machine.members > 1:
-        return Cholesky.ELIMINATION
     if is_float64 and has_cpu_kernel(1, 1, machine):
         return Cholesky.CPU_KERNEL if n <= 192 else Cholesky.HALVES  # beyond that the matrix leaves the cache
+    if n <= UNROLLED_ELIMINATION and machine.members > 1:
+        return Cholesky.ELIMINATION
     # From 32 LAPACK starts threads, which spin long after the call and take the cores from XLA.
     if machine.platform == "cpu" and n >= 32:
         return Cholesky.ELIMINATION if n <= 160 else Cholesky.HALVES
@@ -163,8 +173,8 @@ def rotates_inputs(d: int, n: int) -> bool:
 
 
 def outputs_per_projection(d: int, n: int, m: int, machine: Machine) -> int:
-    """A block of y is used twice, so it should stay in the outer cache, and be wide enough for a fast product."""
-    return even_size(m, max(128, 8 * temporary_elements(machine) // max(d, n)), 16)
+    """A block of y should stay in the outer cache, and be wide enough for a fast product."""
+    return even_size(m, min(1008, max(120, 8 * temporary_elements(machine) // max(d, n))), 24)
 
 
 def gram_tile(n: int) -> int:
@@ -243,6 +253,16 @@ def scoring_blocks(d: int, k: int, m: int, ridges: int, machine: Machine) -> tup
     budget = 4 * temporary_elements(machine) // ridges
     outputs = even_size(m, max(256, budget // 4096))
     return even_size(d, max(128, budget // max(outputs, k // 2))), outputs
+
+
+def scores_all_at_once(d: int, k: int, m: int, ridges: int) -> bool:
+    """Whether three products in float64 cost so much less than one for each ridge that they are worth compiling."""
+    return 3 * (d * k + d * m + k * m) < ridges * d * m and ridges * d * k * m >= 1 << 30
+
+
+def samples_per_scoring_product(d: int) -> int:
+    """Enough for a product at full speed, since all the outputs of these samples are held in float64."""
+    return even_size(d, 256)
 
 
 def samples_per_gather(usual: int, n: int, m: int, machine: Machine) -> int:

@@ -7,12 +7,12 @@ import numpy as np
 from jax import Array
 
 from jaxmlr._backends import plan
-from jaxmlr._backends.contract import Samples, Slopes, Sums, Triangle
+from jaxmlr._backends.contract import Samples, Slopes, Sums, Triangle, WithOutputs
 from jaxmlr._backends.cpu import processor
 from jaxmlr._backends.cpu.layout import Borrowed
 from jaxmlr._backends.cuda.digits import digit_sums
 from jaxmlr._backends.cuda.tiles import tile_sums
-from jaxmlr._backends.xla import xla_slopes, xla_sums
+from jaxmlr._backends.xla import xla_products_with_outputs, xla_slopes, xla_sums
 from jaxmlr._jax.bits import Packed
 from jaxmlr._jax.dtypes import is_complex, is_single
 from jaxmlr._jax.machine import Machine
@@ -36,6 +36,15 @@ def cross_products(samples: Samples, machine: Machine) -> Sums:
     if route is not plan.Route.XLA and isinstance(samples.weights, Packed):
         samples = samples._replace(weights=samples.weights.astype(machine.widest))
     return ROUTES[route](samples, machine)
+
+
+def products_with_outputs(samples: Samples, machine: Machine) -> WithOutputs:
+    """The same without the work on x alone."""
+    if _uses_cpu_kernel(samples, machine):
+        from jaxmlr._backends.cpu.launch import kernel_products_with_outputs
+
+        return kernel_products_with_outputs(samples, machine)
+    return xla_products_with_outputs(samples, machine)
 
 
 def residual_products(

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmlr._backends import plan
-from jaxmlr._backends.contract import Samples, Slopes, Sums
+from jaxmlr._backends.contract import Samples, Slopes, Sums, WithOutputs
 from jaxmlr._backends.samples import counted, root_weigh, sum_over_samples, weigh
 from jaxmlr._jax.blocks import Index, map_blocks, take_block
 from jaxmlr._jax.linalg import round_to, split_product, squares, zero_if_bad
@@ -17,13 +17,18 @@ def xla_sums(samples: Samples, machine: Machine) -> Sums:
     if outputs == m:
         return _products(samples, machine, gram=True)
 
-    def output_block(start: Index) -> tuple[Array | None, Array, Array]:
-        sums = _products(samples.outputs(start, outputs), machine, gram=False)
-        return sums.y, sums.xy.T, sums.yy
+    def output_block(start: Index) -> WithOutputs:
+        y, xy, yy = xla_products_with_outputs(samples.outputs(start, outputs), machine)
+        return y, xy.T, yy
 
     of_x = _products(samples.outputs(0, 1), machine, gram=True)
     y, yx, yy = map_blocks(output_block, m, outputs)
     return Sums(of_x.x, y, of_x.xx, yx.T, yy)
+
+
+def xla_products_with_outputs(samples: Samples, machine: Machine) -> WithOutputs:
+    sums = _products(samples, machine, gram=False)
+    return sums.y, sums.xy, sums.yy
 
 
 def xla_slopes(samples: Samples, model: Array, lengths: Array, exactly: Array | bool, machine: Machine) -> Slopes:

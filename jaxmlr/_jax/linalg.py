@@ -1,9 +1,13 @@
 """Norms and dense decompositions that are safe on any finite scale, and never hang on a NaN."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmlr._jax.batching import in_any_problem
+
+_FEW_LINES = 8  # more would take longer to trace than they save
 
 
 def zero_if_bad(values: Array) -> Array:
@@ -19,6 +23,16 @@ def one_if_zero(values: Array) -> Array:
 def squares(values: Array) -> Array:
     """|values|², real for complex input too."""
     return (values * values.conj()).real
+
+
+def sum_lines(values: Array) -> Array:
+    """`values.sum(0)`. A few lines are added one by one, since under `vmap` XLA's own sum of them is far slower."""
+    return functools.reduce(jnp.add, values) if 0 < len(values) <= _FEW_LINES else values.sum(0)
+
+
+def max_lines(values: Array) -> Array:
+    """`values.max(0)`, likewise."""
+    return functools.reduce(jnp.maximum, values) if 0 < len(values) <= _FEW_LINES else values.max(0)
 
 
 def column_norms(matrix: Array) -> Array:

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
-from jaxmlr._jax.unstable import eval_context, get_opaque_trace_state
+from jaxmlr._jax.unstable import QUICK_TO_COMPILE, eval_context, get_opaque_trace_state
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -56,8 +56,8 @@ def own_numerics() -> Iterator[None]:
 
 
 def eager_program(function: Callable[P, T]) -> Callable[P, T]:
-    """A `program` that no transformation ever encloses. Its time goes into products, so LLVM need not try hard."""
-    return program(function, {"xla_backend_optimization_level": 1})
+    """A `program` that no transformation ever encloses. Only such a one can choose how it is compiled."""
+    return program(function, QUICK_TO_COMPILE)
 
 
 def program(function: Callable[P, T], compiler_options: dict[str, int] | None = None) -> Callable[P, T]:

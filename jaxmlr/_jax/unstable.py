@@ -1,5 +1,6 @@
 """Every name that JAX does not promise to keep. When a release moves one, this is the file to mend."""
 
+import jax
 from jax.core import ShapedArray, Tracer, eval_context
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
@@ -11,6 +12,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
 __all__ = [
+    "QUICK_TO_COMPILE",
     "ManualAxisType",
     "MemoryLayout",
     "Primitive",
@@ -29,6 +31,11 @@ __all__ = [
     "with_layout_constraint",
     "zero_from_primal",
 ]
+
+# For programs whose time goes into products. Before jax 0.11, XLA's older emitters also compile twice as fast.
+QUICK_TO_COMPILE = {"xla_backend_optimization_level": 1}
+if jax.__version_info__ < (0, 11):
+    QUICK_TO_COMPILE["xla_cpu_use_fusion_emitters"] = False
 
 
 def is_for_export(context: mlir.LoweringRuleContext) -> bool:

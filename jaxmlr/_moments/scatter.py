@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxmlr._backends import plan
 from jaxmlr._backends.xla import as_laid_out
-from jaxmlr._jax.linalg import column_norms, qr, split_product, squares, zero_if_bad
+from jaxmlr._jax.linalg import column_norms, qr, split_product, squares, sum_lines, zero_if_bad
 
 # A sum over a few thousand samples errs by up to about ten roundings, and three such sums cancel in an error.
 GRAM_ROUNDINGS = 32
@@ -52,11 +52,10 @@ class Gram(NamedTuple):
         return Norms(*(jnp.sqrt(jnp.maximum(values, 0)) for values in (self.xx.diagonal().real, self.yy)))
 
     def residuals(self, coef: Array, unit: Array) -> Residuals:
-        # With the outputs along the last axis, XLA's fusion of the product and the sum runs at full speed.
         coef, xy = coef.T / unit, self.xy / unit
         slope = xy - self.xx @ coef
         noise = GRAM_ROUNDINGS * float(jnp.finfo(unit.dtype).eps)
-        return Residuals(slope.T, self.yy / unit / unit - (coef.conj() * (xy + slope)).real.sum(0), noise)
+        return Residuals(slope.T, self.yy / unit / unit - sum_lines((coef.conj() * (xy + slope)).real), noise)
 
     def with_sample(self, x: Array, y: Array) -> Self:
         return self.plus(type(self)(jnp.outer(x.conj(), x), jnp.outer(x.conj(), y), squares(y)))
@@ -86,11 +85,11 @@ class Root(NamedTuple):
         return Norms(column_norms(self.x), jnp.hypot(column_norms(self.y), self.rest))
 
     def residuals(self, coef: Array, unit: Array, exactly: Array | bool = False) -> Residuals:
-        r = (self.y - self.x @ coef.T.astype(self.x.dtype)) * (1 / unit).astype(self.y.real.dtype)
+        r = (self.y - self.x @ coef.T) * (1 / unit)
         head, tail = split_product(as_laid_out(self.x.conj().T, len(coef)), r, exactly)
         slope = as_laid_out(head + tail, len(coef))
-        errors = squares(r).sum(0).astype(unit.dtype) + (self.rest / unit) ** 2
-        return Residuals(slope.T.astype(coef.dtype), errors, float(jnp.finfo(r.dtype).eps) ** 2)
+        errors = squares(r).sum(0) + (self.rest / unit) ** 2
+        return Residuals(slope.T, errors, float(jnp.finfo(r.dtype).eps) ** 2)
 
     def with_sample(self, x: Array, y: Array) -> Self:
         return self.plus(type(self)(x[None], y[None], jnp.zeros_like(self.rest)))

@@ -3,14 +3,16 @@
 import jax.numpy as jnp
 from jax import Array
 
+from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples, Sums
-from jaxmlr._jax.linalg import one_if_zero
+from jaxmlr._jax.blocks import map_blocks, take_block
+from jaxmlr._jax.linalg import column_norms, one_if_zero
 from jaxmlr._jax.machine import Machine
 from jaxmlr._moments.measure import Totals, gram_moments, sample_moments, triangle_moments
 from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.origin import about_means
 from jaxmlr._moments.residual import measure_magnitudes, measure_residuals
-from jaxmlr._moments.scatter import Residuals
+from jaxmlr._moments.scatter import Norms, Residuals
 
 
 class Source:
@@ -65,6 +67,13 @@ class WideSource(Source):
 
     def __init__(self, moments: Moments, centring: Array) -> None:
         self.moments, self.centring = moments, centring
+
+    def norms(self, machine: Machine) -> Norms:
+        """Those of the scatter, taken in blocks of inputs, since XLA would copy all of x for each step."""
+        x = self.moments.scatter[0]
+        size = plan.samples_per_scan(x.shape[1], len(x), machine)
+        of_x = map_blocks(lambda start: column_norms(take_block(x, start, size, axis=1)), x.shape[1], size)
+        return self.moments.scatter.norms()._replace(x=of_x)
 
 
 def is_wide(d: int, n: int, centred: bool, machine: Machine) -> bool:

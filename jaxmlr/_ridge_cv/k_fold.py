@@ -20,6 +20,7 @@ from jaxmlr._moments.measure import gram_moments, triangle_moments
 from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.origin import samples_of
 from jaxmlr._moments.source import Source, is_wide, measure
+from jaxmlr._ridge_cv.all_at_once import held_out_errors
 from jaxmlr._ridge_cv.folds import Folds
 from jaxmlr._ridge_cv.scoring import NO_DERIVATIVE, Scorer, Scores
 from jaxmlr._solve.factor import Factor, FactoredSource
@@ -46,7 +47,7 @@ def fold_scores(
 
     def score(fold: Array, source: Source) -> Array:
         def errors(factor: Factor, _: Options) -> Array:
-            return scorer.held_out_errors(folds.test[fold], folds.usual_test, source.moments, factor)
+            return held_out_errors(scorer, folds.test[fold], folds.usual_test, source.moments, factor)
 
         return with_factors(source, options, errors)
 
@@ -113,7 +114,7 @@ def _by_projection(scorer: Scorer, folds: Folds) -> Array:
         y_origin, y_mean, by_output, y_norms = projector.map_outputs(factor, targets)
         moments = projector.moments._replace(y_origin=y_origin, y_mean=y_mean)
         factor = factor._replace(targets=by_output.T, norms=factor.norms._replace(y=y_norms))
-        return scorer.held_out_errors(folds.test[fold], folds.usual_test, moments, factor)
+        return held_out_errors(scorer, folds.test[fold], folds.usual_test, moments, factor)
 
     def solve(options: Options) -> tuple[Array, Factor]:
         def factor_of(fold: Array) -> Factor:

@@ -117,8 +117,7 @@ def _polished(scorer: Scorer, moments: Moments, factor: Factor, size: int) -> Fa
         design = x @ columns
         return sums[0] + design.T @ design, sums[1] + design.T @ y
 
-    identity, of_ridge = jnp.eye(len(columns), dtype=columns.dtype), jnp.sqrt(factor.ridge) * columns
-    start = of_ridge.T @ of_ridge - identity, jnp.zeros_like(factor.targets)
-    excess, targets = scorer.reduce_run(add, start, jnp.array([0, len(scorer.indices)], jnp.int32), size)
-    inverse_root = identity - excess / 2 + 3 / 8 * excess @ excess
-    return factor._replace(columns=Columns(columns @ inverse_root), targets=inverse_root @ targets * scorer.unit)
+    start = jnp.zeros_like(columns), jnp.zeros_like(factor.targets)
+    overlaps, targets = scorer.reduce_run(add, start, jnp.array([0, len(scorer.indices)], jnp.int32), size)
+    correction = factor.correction(overlaps)
+    return factor._replace(columns=Columns(columns @ correction), targets=correction @ targets * scorer.unit)

@@ -1,5 +1,6 @@
 """The Factor: the work on x, done once for every output and for a range of ridges."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -67,6 +68,11 @@ class Factor(NamedTuple):
         """False only for a fast factor that was not followed by a careful one."""
         return self.serves(self.ridge)
 
+    @property
+    def serves_one_ridge(self) -> bool:
+        """Whether F is a plain matrix that no other ridge uses, so that its columns may be mixed at will."""
+        return self.lengths is None and self.columns.samples is None
+
     def serves(self, ridges: Array) -> Array:
         """Whether F can be trusted for these ridges, which are no less than its own."""
         return ridges <= self.largest_ridge
@@ -81,6 +87,12 @@ class Factor(NamedTuple):
         """(G + ridge)⁻¹ times each of (..., n) `vectors`, in the directions that are kept."""
         return self.columns.times(self.gains(ridge) * self.columns.adjoint_times(vectors))
 
+    def correction(self, overlaps: Array) -> Array:
+        """What to multiply F by, so that Fᴴ (G + ridge) F is the identity, given (X F)ᴴ (X F) as measured."""
+        identity, of_ridge = jnp.eye(len(overlaps), dtype=overlaps.dtype), jnp.sqrt(self.ridge) * self.columns.mix
+        excess = overlaps + of_ridge.conj().T @ of_ridge - identity
+        return identity - excess / 2 + 3 / 8 * excess @ excess
+
     def outside(self, vectors: Array) -> Array:
         """The part of each of (..., n) `vectors` that lies in the dropped directions."""
         return jnp.where(self.is_smallest, vectors - self.basis.times(self.basis.adjoint_times(vectors)), 0)
@@ -91,10 +103,15 @@ class Factor(NamedTuple):
 
 
 class FactoredSource(Source):
-    """Samples that are their own Root, and that come with their Factor."""
+    """Samples that come with their Factor, whose targets were measured by projecting y on X F.
 
-    def __init__(self, moments: Moments, factor: Factor) -> None:
-        self.moments, self.factor = moments, factor
+    Attributes:
+        overlaps: (k, k) the cross products of X F.
+        root: reads the samples, as their own Root.
+    """
+
+    def __init__(self, moments: Moments, factor: Factor, overlaps: Array, root: Callable[[], Root]) -> None:
+        self.moments, self.factor, self.overlaps, self.root = moments, factor, overlaps, root
 
     def residuals(self, coef: Array, unit: Array, exactly: Array | bool) -> Residuals:
-        return Root(*self.moments.scatter).residuals(coef, unit, exactly)
+        return self.root().residuals(coef, unit, exactly)

@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxmlr._backends.cholesky import inverse_cholesky
 from jaxmlr._jax.batching import keep_or_redo
-from jaxmlr._jax.linalg import eigh, one_if_zero, squares
+from jaxmlr._jax.linalg import eigh, max_lines, one_if_zero, squares, sum_lines
 from jaxmlr._moments.scatter import Norms
 from jaxmlr._moments.source import Source, WideSource
 from jaxmlr._solve.factor import Columns, Factor
@@ -36,7 +36,7 @@ def factor_kernel(source: WideSource, ridge: Array, options: Options, spectral: 
     With a ridge in it, F gives the coefficients but not the inverse. A `spectral` F has none, and serves them all.
     """
     moments, precision = source.moments, options.precision
-    (x, y, _), norms = moments.scatter, moments.scatter.norms()
+    (x, y, _), norms = moments.scatter, source.norms(options.machine)
     kernel = x @ x.conj().T
     sizes = kernel.diagonal().real
     alive = sizes > 0
@@ -91,13 +91,13 @@ def _inverse_root(matrix: Array, ridge: Array, alive: Array, options: Options) -
 
 def _with_diagonal(matrix: Array, ridge: Array, alive: Array) -> Array:
     """matrix + ridge, with an ordinary pivot for each index that is not alive."""
-    pivot = one_if_zero(matrix.diagonal().real.max())
+    pivot = one_if_zero(max_lines(matrix.diagonal().real))
     return jnp.where(jnp.eye(len(matrix), dtype=bool), jnp.where(alive, matrix + ridge, pivot), matrix)
 
 
 def _is_above_noise(inverse_root: Array, noise: Array) -> Array:
     """Whether the matrix exceeds diag(noise²). A trace bounds the largest eigenvalue, and costs no factorisation."""
-    return squares(noise[:, None] * inverse_root).sum() < 1
+    return sum_lines(sum_lines(squares(noise[:, None] * inverse_root))) < 1
 
 
 def _squares_are_in_range(source: Source, sizes: Norms) -> Array:

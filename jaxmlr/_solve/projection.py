@@ -1,29 +1,27 @@
 """Far more outputs than inputs: factor x alone, and project one block of outputs after another on it.
 
-X F has orthonormal columns, and a product with those loses nothing in the data's own precision. So y, which is
-nearly all of the work, needs no widening, and each block of it is finished while in cache.
+Q = X F has orthonormal columns, so the one product Qᴴ y gives both the coefficients and the error, without squaring
+the condition number. Each block of y is finished while it is in cache.
 """
 
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples
-from jaxmlr._backends.samples import read_weights, root_weigh
-from jaxmlr._backends.xla import as_laid_out
+from jaxmlr._backends.routes import products_with_outputs
+from jaxmlr._backends.samples import read, root_weigh, weigh
 from jaxmlr._jax.batching import keep_or_redo
-from jaxmlr._jax.bits import minus
 from jaxmlr._jax.blocks import Index, map_blocks, take_block
 from jaxmlr._jax.linalg import column_norms, one_if_zero, squares, zero_if_bad
 from jaxmlr._moments.measure import sample_moments
 from jaxmlr._moments.scatter import Root
 from jaxmlr._moments.source import Source, measure
-from jaxmlr._solve.factor import Factor, FactoredSource
-from jaxmlr._solve.options import Goal, Options
+from jaxmlr._solve.factor import Columns, Factor, FactoredSource
+from jaxmlr._solve.options import Options
 from jaxmlr._solve.ridges import with_factors
 
 T = TypeVar("T")
@@ -33,56 +31,63 @@ class Projector:
     """Samples whose outputs are read only in blocks. `source` is that of x alone, for which to make the factors."""
 
     def __init__(self, samples: Samples, options: Options) -> None:
-        (d, _, _), settings, machine = samples.shape, options.settings, options.machine
+        (d, _, _), machine = samples.shape, options.machine
         y_origin = None if samples.y_origin is None else jnp.zeros(1)
-        of_x = samples._replace(y=jnp.zeros((d, 1), samples.y.dtype), y_origin=y_origin)
-        self.source, self.moments = measure(of_x, machine), sample_moments(of_x, machine)
-        self.samples, self.size = samples, plan.outputs_per_projection(*samples.shape, machine)
-        self.weights = None if samples.weights is None else read_weights(samples.weights, machine)
-        is_single = options.precision.gram_suffices and settings.y_is_single
-        is_single &= settings.goal is not Goal.STANDARD_ERRORS and (self.weights is None or self.weights.dtype == bool)
-        self.dtype = settings.dtype if is_single else self.moments.x_mean.dtype
+        self.of_x = samples._replace(y=jnp.zeros((d, 1), samples.y.dtype), y_origin=y_origin)
+        self.source, self.moments = measure(self.of_x, machine), sample_moments(self.of_x, machine)
+        self.samples, self.options, self.size = samples, options, plan.outputs_per_projection(*samples.shape, machine)
 
-    def map_outputs(self, factor: Factor, finish: Callable[[Index, FactoredSource], T]) -> T:
-        """Join `finish(start, source)` over the blocks of outputs."""
-        x, dtype, wide = zero_if_bad(self.moments.scatter[0]), self.dtype, self.moments.x_mean.dtype
-        orthonormal = factor.columns.adjoint_times(x.conj()).conj()  # X F
-        to_targets, x = as_laid_out(orthonormal.conj().T, self.size).astype(dtype), x.astype(dtype)
-        ones, zeros = root_weigh(jnp.ones((len(x), 1), dtype), self.weights), jnp.zeros(self.size, wide)
+    def map_outputs(self, factor: Factor, finish: Callable[[Index, FactoredSource], T], polish: bool = False) -> T:
+        """Join `finish(start, source)` over the blocks of outputs. With `polish`, Q is orthonormal to rounding."""
+        u, _, weights = read(self.of_x, self.options.machine)
+        q = factor.columns.adjoint_times(zero_if_bad(u - self.moments.x_mean).conj()).conj()
+
+        def overlaps_of(q: Array) -> Array:
+            return root_weigh(q, weights).conj().T @ root_weigh(q, weights)
+
+        if polish and factor.serves_one_ridge:
+            correction = factor.correction(overlaps_of(q))
+            q, factor = q @ correction, factor._replace(columns=Columns(factor.columns.mix @ correction))
+        overlaps, totals = overlaps_of(q), weigh(q, weights).sum(0).conj()
+        origin = None if self.samples.x_origin is None else jnp.zeros_like(totals)
+        on_q = self.samples._replace(x=q, x_origin=origin)
 
         def block(start: Index) -> T:
-            _, y, _, _, origin = self.samples.outputs(start, self.size)
-            v, mean = root_weigh(minus(y, () if origin is None else (origin,), dtype), self.weights), zeros
-            if origin is not None:
-                mean = (ones * v).astype(wide).sum(0) / one_if_zero(self.moments.weight)
-                v -= ones * mean.astype(dtype)
-            origin = zeros if origin is None else origin.astype(wide)
-            moments = self.moments._replace(y_origin=origin, y_mean=mean, scatter=Root(x, v, zeros.real))
-            targets = as_laid_out(to_targets @ v, self.size).astype(wide)
-            norms = factor.norms._replace(y=_wide_norms(v, wide))
-            return finish(start, FactoredSource(moments, factor._replace(targets=targets, norms=norms)))
+            return finish(start, self._project(on_q, start, factor, overlaps, totals))
 
         return map_blocks(block, self.samples.shape[2], self.size)
+
+    def _project(self, on_q: Samples, start: Index, factor: Factor, overlaps: Array, totals: Array) -> FactoredSource:
+        machine, weight, block = self.options.machine, self.moments.weight, on_q.outputs(start, self.size)
+        y, qy, yy = products_with_outputs(block, machine)
+        mean = jnp.zeros_like(qy[0]) if y is None else y / one_if_zero(weight)
+        origin = jnp.zeros_like(mean) if block.y_origin is None else block.y_origin.astype(mean.dtype)
+
+        def root() -> Root:
+            _, v, weights = read(on_q.outputs(start, self.size), machine)  # again, or a branch would need a copy
+            return Root(zero_if_bad(self.moments.scatter[0]), root_weigh(v - mean, weights), jnp.zeros_like(yy))
+
+        norms = jnp.sqrt(jnp.maximum(yy - weight * squares(mean), 0))  # see `Gram.norms`
+        if not self.options.precision.gram_suffices:
+            limits = jnp.finfo(yy.dtype)
+            in_range = ((yy > limits.tiny / limits.eps) & (yy < jnp.inf)).all()
+            norms = keep_or_redo(in_range, norms, lambda: column_norms(root().y))
+        moments = self.moments._replace(y_origin=origin, y_mean=mean, scatter=root())
+        factor = factor._replace(targets=qy - jnp.outer(totals, mean), norms=factor.norms._replace(y=norms))
+        return FactoredSource(moments, factor, overlaps, root)
 
 
 def in_blocks_of_outputs(solve: Callable[[Source, Options], T], samples: Samples, options: Options) -> T:
     """`solve`, whose results lead with 1|m, on each block, with the work on x done once."""
-    projector, size = Projector(samples, options), plan.outputs_per_projection(*samples.shape, options.machine)
+    projector = Projector(samples, options)
 
     def project(factor: Factor, options: Options) -> T:
         def finish(start: Index, source: FactoredSource) -> T:
-            ridges, valid = (a if len(a) == 1 else take_block(a, start, size) for a in (options.ridges, options.valid))
+            ridges, valid = (
+                a if len(a) == 1 else take_block(a, start, projector.size) for a in (options.ridges, options.valid)
+            )
             return solve(source, options._replace(ridges=ridges, valid=valid))
 
-        return projector.map_outputs(factor, finish)
+        return projector.map_outputs(factor, finish, polish=not options.precision.gram_suffices)
 
     return with_factors(projector.source, options.with_inverse(), project)
-
-
-def _wide_norms(values: Array, dtype: np.dtype) -> Array:
-    """`column_norms` in this type, but in one pass over `values` if no square can have left the range."""
-    plain, limits = jnp.sqrt(squares(values.astype(dtype)).sum(0)), jnp.finfo(dtype)
-    if values.dtype != dtype:
-        return plain
-    in_range = (plain > (limits.tiny / limits.eps) ** 0.5) & (plain < jnp.inf)
-    return keep_or_redo(in_range.all(), plain, lambda: column_norms(values))

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmlr._jax.batching import in_any_problem, keep_or_redo, select
-from jaxmlr._jax.linalg import one_if_zero, squares, zero_if_bad
+from jaxmlr._jax.linalg import one_if_zero, squares, sum_lines, zero_if_bad
 from jaxmlr._moments.moments import Moments
-from jaxmlr._moments.scatter import GRAM_ROUNDINGS, Norms, Residuals
+from jaxmlr._moments.scatter import GRAM_ROUNDINGS, Gram, Norms, Residuals
 from jaxmlr._moments.source import Source, TallSource, WideSource
 from jaxmlr._solve.factor import Factor, FactoredSource
 from jaxmlr._solve.options import Goal, Options
@@ -34,27 +34,46 @@ class Model(NamedTuple):
 
 def refine(source: Source, factor: Factor, coef: Array, options: Options) -> Model:
     """The Model of `coef`, corrected on the true residual if the normal equations have lost digits that are wanted."""
-    moments, settings, eps = source.moments, options.settings, options.precision.working
-    if always_corrects(source, options):
+    moments, settings, precision = source.moments, options.settings, options.precision
+    # Found by subtraction, a small error cancels down to the noise of the sums. For single-precision data that is
+    # within the rounding of the predictions, but a standard error is printed to four digits.
+    needs_digits = settings.goal is Goal.STANDARD_ERRORS or not settings.all_single
+    if isinstance(source, FactoredSource) and (precision.gram_suffices or factor.serves_one_ridge):
+        model, stands = _projected(source, factor, coef, options)
+    elif always_corrects(source, options):
         return _corrected(source, factor, coef, options)
-    model = evaluate(moments, factor.norms, coef)
-    if isinstance(source, FactoredSource):
-        # The rounding of a projection shows in the coefficients of a fit that leaves under 1e-6 of y's squares.
-        stands = model.residual_norm >= 1e-3 * factor.norms.y
-    elif isinstance(source, TallSource) and (settings.goal is Goal.STANDARD_ERRORS or not settings.all_single):
-        # Found from the Gram matrix, a small error cancels down to that matrix's noise. For single-precision data that
-        # is within the rounding of the predictions, but a standard error is printed to four digits.
-        stands = model.residual_norm >= (1e4 * GRAM_ROUNDINGS * eps) ** 0.5 * model.term_size
     else:
+        model, stands = evaluate(moments, factor.norms, coef), jnp.ones((), bool)
+    if not (needs_digits or precision.refines) or not isinstance(source, TallSource | FactoredSource):
         return model
+    stands &= model.residual_norm >= (1e4 * GRAM_ROUNDINGS * precision.working) ** 0.5 * model.term_size
     stands |= ~moments.valid_outputs(factor.norms)
     return keep_or_redo(stands, model, lambda: _corrected(source, factor, coef, options))
 
 
 def always_corrects(source: Source, options: Options) -> bool:
-    """A kernel or a projection loses digits that only single precision can spare, and its residual costs little."""
+    """A kernel loses digits that only single precision can spare, as a projection for several ridges does."""
     holds_samples = isinstance(source, WideSource | FactoredSource)
     return options.precision.refines or (holds_samples and not options.precision.gram_suffices)
+
+
+def _projected(source: FactoredSource, factor: Factor, coef: Array, options: Options) -> tuple[Model, Array]:
+    """The Model of `coef` as a mix of the columns of X F, and (m,) whether that is as accurate as QR."""
+    unit, norms, precision = unit_of_y(factor.norms), factor.norms, options.precision
+    gram = Gram(source.overlaps, factor.targets / unit, (norms.y / unit) ** 2)
+    mix = factor.gains(options.ridges) * gram.xy.T
+    model = _model(source.moments, norms, coef, gram.residuals(mix, jnp.ones_like(unit)))
+    if not precision.refines:
+        return model, jnp.ones((), bool)
+    # A column of X F is rounded in proportion to that column of F, where QR rounds each term in proportion to itself.
+    terms, inflation = squares(mix) @ _in_unit_columns(factor).sum(0), _in_unit_columns(factor).sum(1).max()
+    is_exact = _needs_exact_slope(source.moments, factor, coef / unit[:, None], inflation, options.ridges)
+    return model, (terms <= (3 * model.term_size / unit) ** 2) & (inflation < precision.largest_condition) & ~is_exact
+
+
+def _in_unit_columns(factor: Factor) -> Array:
+    """The squares of F for columns of length one. Their largest sum along a line is κ², to within a factor of n."""
+    return squares(factor.norms.x[:, None] * factor.columns.mix)
 
 
 def _corrected(source: Source, factor: Factor, coef: Array, options: Options) -> Model:
@@ -62,8 +81,8 @@ def _corrected(source: Source, factor: Factor, coef: Array, options: Options) ->
     unit, ridges, eps = unit_of_y(factor.norms), options.ridges, options.precision.working
     inflation: Array | float = 0.0
     exactly: Array | bool = False
-    if (options.precision.refines or isinstance(source, FactoredSource)) and factor.columns.samples is None:
-        inflation = squares(factor.norms.x[:, None] * factor.columns.mix).sum(1).max()  # κ², to within a factor of n
+    if options.precision.refines and factor.columns.samples is None:
+        inflation = _in_unit_columns(factor).sum(1).max()
         exactly = _needs_exact_slope(source.moments, factor, coef / unit[:, None], inflation, ridges)
 
     def advance(state: tuple[Model, Array, Array]) -> tuple[Model, Array, Array]:
@@ -123,6 +142,6 @@ def unit_of_y(norms: Norms) -> Array:
 def _model(moments: Moments, norms: Norms, coef: Array, residuals: Residuals) -> Model:
     """The Model with these residuals. Its error is never below the noise of its own computation."""
     sizes, unit = moments.as_multiplied(norms), unit_of_y(norms)
-    terms = (sizes.y / unit) ** 2 + squares(coef / unit[:, None] * sizes.x).sum(1)
+    terms = (sizes.y / unit) ** 2 + sum_lines(squares(coef / unit[:, None] * sizes.x).T)
     errors = jnp.maximum(residuals.squares, residuals.noise * terms)
     return Model(coef, (unit * residuals.mean).astype(coef.dtype), unit * jnp.sqrt(errors), unit * jnp.sqrt(terms))

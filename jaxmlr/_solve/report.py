@@ -9,7 +9,7 @@ from jax import Array
 from jaxmlr._jax.batching import select
 from jaxmlr._jax.bits import pack, split, to_single
 from jaxmlr._jax.dtypes import is_single, real_dtype
-from jaxmlr._jax.linalg import column_norms, one_if_zero, zero_if_bad
+from jaxmlr._jax.linalg import column_norms, max_lines, one_if_zero, sum_lines, zero_if_bad
 from jaxmlr._moments.moments import Moments
 from jaxmlr._moments.scatter import GRAM_ROUNDINGS
 from jaxmlr._solve.factor import Factor
@@ -146,9 +146,10 @@ def _is_in_range(solved: Solved, intercept: Array, level: Array) -> Array:
     moments, (x_norms, y_norms), limits = solved.moments, solved.factor.norms, jnp.finfo(solved.options.settings.dtype)
     coef, intercept, level = map(jnp.abs, (solved.model.coef, intercept, level))
     root_weight = jnp.sqrt(moments.weight)
-    vanishing = jnp.where(coef < limits.tiny, coef * x_norms, 0).sum(1) + root_weight * level * (level < limits.tiny)
-    vanished = (y_norms > 0) & (y_norms < jnp.finfo(coef.dtype).tiny * x_norms.max())  # in the arithmetic itself
-    largest = jnp.maximum(coef.max(1), jnp.maximum(intercept, level))
+    vanishing = sum_lines(jnp.where(coef < limits.tiny, coef * x_norms, 0).T)
+    vanishing += root_weight * level * (level < limits.tiny)
+    vanished = (y_norms > 0) & (y_norms < jnp.finfo(coef.dtype).tiny * max_lines(x_norms))  # in the arithmetic itself
+    largest = jnp.maximum(max_lines(coef.T), jnp.maximum(intercept, level))
     return (largest <= limits.max) & ~(vanishing > 4 * limits.eps * jnp.hypot(y_norms, root_weight * level)) & ~vanished
 
 

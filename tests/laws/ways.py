@@ -230,6 +230,7 @@ TABLE = [
         route=lambda: pretend_processor(this_processor()),
         precisions=NATIVE,
     ),
+    Way("cpu_kernel_in_tiles", jaxmlr.fit, traits=BASIC, shape=(160, 44), precisions=NATIVE, effort=0.25),
     Way("no_cpu_kernel", jaxmlr.fit, traits=BASIC | {"direct"}, route=lambda: pretend_processor(None)),
     Way("own_weights", own_weights, traits=INDIRECT),
     Way("own_ridges", own_ridges, traits=INDIRECT),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -20,9 +20,11 @@ class Value:
     def __init__(self, code: Code, raw: ir.Value) -> None:
         self.code, self.raw = code, raw
 
-    def like(self, other: Value | float) -> ir.Value:
+    def like(self, other: Value | float | None) -> ir.Value:
         if isinstance(other, Value):
             return other.raw
+        if other is None:
+            return self.raw.type(None)
         return self.raw.type([float(other)] * self.raw.type.count if self.is_vector else other)
 
     @property
@@ -55,7 +57,7 @@ class Value:
     def __neg__(self) -> Value:
         return Value(self.code, self.code.builder.fneg(self.raw))
 
-    def compare(self, relation: str, other: Value | float) -> Value:
+    def compare(self, relation: str, other: Value | float | None) -> Value:
         emit = self.code.builder.fcmp_ordered if self.is_vector else self.code.builder.icmp_signed
         return Value(self.code, emit(relation, self.raw, self.like(other)))
 
@@ -91,6 +93,20 @@ class Value:
     def word(self, index: Index, kind: ir.Type = INT) -> Value:
         """An entry of the table of 64-bit words at this address."""
         return (self + index * 8).load(kind)
+
+    def store_words(self, *words: Index) -> None:
+        for index, word in enumerate(words):
+            (self + 8 * index).store(self.code.index(word))
+
+    def add_atomically(self, index: int, amount: int) -> Value:
+        """Add to a word that other threads change too, and give what it was."""
+        return Value(self.code, self.code.builder.atomic_rmw("add", (self + 8 * index).raw, INT(amount), "seq_cst"))
+
+    def call(self, argument: Value) -> Value:
+        """Call the function from an address to an address that lies here."""
+        builder = self.code.builder
+        function = builder.inttoptr(builder.ptrtoint(self.raw, INT), self.code.function.type)
+        return Value(self.code, builder.call(function, [argument.raw]))
 
     def prefetch(self) -> None:
         """Start to bring this address into the second cache. It need not be a valid one."""
@@ -137,17 +153,21 @@ class Code:
     def full(self, lanes: int, value: float, dtype: np.dtype = FLOAT64) -> Value:
         return Value(self, ir.VectorType(_element_type(dtype), lanes)([float(value)] * lanes))
 
-    def range(self, first: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
-        index, (test, body, done) = Variable(self.index(first)), (self.function.append_basic_block() for _ in range(3))
+    def as_long_as(self, condition: Callable[[], Value]) -> Iterator[None]:
+        test, body, done = (self.function.append_basic_block() for _ in range(3))
         self.builder.branch(test)
         self.builder.position_at_end(test)
-        current = index.value
-        self.builder.cbranch(current.compare("<", stop).raw, body, done)
+        self.builder.cbranch(condition().raw, body, done)
         self.builder.position_at_end(body)
-        yield current
-        index.value = current + step
+        yield
         self.builder.branch(test)
         self.builder.position_at_end(done)
+
+    def range(self, first: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+        index = Variable(self.index(first))
+        for _ in self.as_long_as(lambda: index.value.compare("<", stop)):
+            yield (current := index.value)
+            index.value = current + step
 
     def vectors(self, length: int, lanes: int) -> Iterator[tuple[Index, int]]:
         """The start and the lanes of each vector that covers `length` exactly."""

@@ -41,6 +41,11 @@ class Kernel(abc.ABC):
     def scratch(self) -> int:
         """The words that a thread needs. They are zero before its first share."""
 
+    @property
+    def spare(self) -> int:
+        """The words that follow those, and start as anything."""
+        return 0
+
     @abc.abstractmethod
     def emit(self, share: Share, result: Value, scratch: Value) -> None:
         """Fill in a result that starts as zeros."""

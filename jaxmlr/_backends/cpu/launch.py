@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxmlr._backends import plan
-from jaxmlr._backends.contract import Samples, Slopes, Sums, Triangle
+from jaxmlr._backends.contract import Samples, Slopes, Sums, Triangle, WithOutputs
 from jaxmlr._backends.cpu import layout, native, processor
 from jaxmlr._backends.cpu.elimination import EliminationKernel
 from jaxmlr._backends.cpu.kernel import Kernel
 from jaxmlr._backends.cpu.layout import Borrowed, Schedule, Stored
+from jaxmlr._backends.cpu.narrow_sums import NarrowSumsKernel
 from jaxmlr._backends.cpu.panel import Form
 from jaxmlr._backends.cpu.slopes import SlopesKernel
 from jaxmlr._backends.cpu.sums import SumsKernel
@@ -27,9 +28,18 @@ from jaxmlr._jax.unstable import custom_vmap
 
 def kernel_sums(samples: Samples, machine: Machine) -> Sums:
     _, n, m = samples.shape
-    sums = _over_samples(SumsKernel(_form(samples, machine.widest)), samples)
+    form, centred = _form(samples, machine.widest), samples.x_origin is not None
+    is_narrow = plan.unrolls_products(n, m, form.processor.lanes) and not (form.x.is_strided or form.y.is_strided)
+    sums = _over_samples((NarrowSumsKernel if is_narrow else SumsKernel)(form, centred), samples)
     x, y = (None, None) if samples.x_origin is None else (sums[-2, :n], sums[-2, n : n + m])
     return Sums(x, y, sums[:n, :n], sums[:n, n : n + m], sums[-1, n : n + m])
+
+
+def kernel_products_with_outputs(samples: Samples, machine: Machine) -> WithOutputs:
+    (_, n, m), centred = samples.shape, samples.x_origin is not None
+    kernel = SumsKernel(_form(samples, machine.widest), centred, gram=False)
+    sums = _over_samples(kernel, samples)[:, n - kernel.first_column :][:, :m]
+    return sums[-2] if centred else None, sums[:n], sums[-1]
 
 
 def kernel_slopes(samples: Samples, model: Array, lengths: Array, exactly: Array | bool, machine: Machine) -> Slopes:

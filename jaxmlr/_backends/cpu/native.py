@@ -1,4 +1,4 @@
-"""From a kernel to machine code that XLA calls: sharing the work among threads, and XLA's calling convention.
+"""From a kernel to machine code that XLA calls: each thread's share of the work, and XLA's calling convention.
 
 A kernel's first operand is the table of `layout.py`. Its results are its sums, and scratch for each thread.
 """
@@ -12,10 +12,11 @@ import jax
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from jaxmlr._backends.cpu.code import INT, INT32, POINTER, Code, Value
+from jaxmlr._backends.cpu.code import INT32, POINTER, Code, Value
 from jaxmlr._backends.cpu.kernel import Kernel, Operand, Share, clear
 from jaxmlr._backends.cpu.layout import Place, Schedule
 from jaxmlr._backends.cpu.processor import Processor
+from jaxmlr._backends.cpu.team import emit_member, emit_team
 
 # Positions, in words, within the structures of XLA's ffi/api/c_api.h, whose major version fixes them.
 _FRAME_EXTENSION, _FRAME_OPERANDS, _FRAME_RESULTS, _BUFFER_DATA = 1, 9, 14, 3
@@ -25,7 +26,7 @@ _API_VERSION = 0 | 3 << 32  # major and minor
 
 def scratch_per_thread(kernel: Kernel) -> int:
     """The kernel's own, after room for a slab's sums."""
-    return kernel.shape[0] * kernel.shape[1] + kernel.scratch
+    return kernel.shape[0] * kernel.shape[1] + kernel.scratch + kernel.spare
 
 
 class _Frame:
@@ -52,9 +53,9 @@ class _Frame:
         return self._buffer(_FRAME_RESULTS, 1) + thread * (8 * scratch_per_thread(self.kernel))
 
 
-def _emit_thread(code: Code, kernel: Kernel, operands: int) -> None:
-    """Work through one thread's slabs. The argument is a job: the frame, the thread's number, and its handle."""
-    frame, thread = _Frame(code.argument.word(0, POINTER), kernel), code.argument.word(1)
+def _emit_share(kernel: Kernel, operands: int, call_frame: Value, thread: Value) -> None:
+    """Work through one thread's slabs."""
+    code, frame = call_frame.code, _Frame(call_frame, kernel)
     items, scratch = frame.problems * frame.slabs, frame.scratch(thread)
     clear(scratch + 8 * frame.size, kernel.scratch, frame.lanes)  # padding is multiplied too, and must not be slow
     for item in code.range(items * thread // frame.threads, items * (thread + 1) // frame.threads):
@@ -68,28 +69,15 @@ def _emit_thread(code: Code, kernel: Kernel, operands: int) -> None:
             kernel.finish(sums)
 
 
-def _emit_handler(code: Code, kernel: Kernel, thread: ir.Function) -> None:
-    """Start the threads afresh, so that calls from several threads, or from a forked child, share nothing."""
+def _emit_handler(code: Code, kernel: Kernel, member: ir.Function) -> None:
     with code.when(code.argument.word(_FRAME_EXTENSION).compare("!=", 0)):  # XLA only asks for our version
         metadata = code.argument.word(_FRAME_EXTENSION, POINTER).word(_EXTENSION_METADATA, POINTER)
         (metadata + 8 * _METADATA_VERSION).store(code.index(_API_VERSION))
         (metadata + 8 * _METADATA_TRAITS).store(Value(code, INT32(0)))
         code.builder.ret(POINTER(None))
 
-    frame, null = _Frame(code.argument, kernel), Value(code, POINTER(None))
-    jobs, work = code.words(frame.threads * 3), code.address_of(thread)
-    for number in code.range(0, frame.threads):
-        for word, value in enumerate((code.argument, number, code.index(0))):
-            (jobs + number * 24 + 8 * word).store(value)
-    for job in (jobs + number * 24 for number in code.range(1, frame.threads)):
-        with code.when(code.call("pthread_create", INT32, job + 16, null, work, job).compare("!=", 0)):
-            (job + 16).store(code.index(0))
-    for job in (jobs + number * 24 for number in code.range(0, frame.threads)):
-        with code.when(job.word(2).compare("==", 0)):  # our own, and any for which no thread could be had
-            code.call(thread.name, POINTER, job)
-        with code.when(job.word(2).compare("!=", 0)):
-            code.call("pthread_join", INT32, job.word(2, INT), null)
-
+    frame = _Frame(code.argument, kernel)
+    emit_team(code.argument, frame.threads, member)
     with code.when(frame.slabs.compare(">", 1)):
         for problem in code.range(0, frame.problems):
             for part in code.range(1, frame.slabs):
@@ -101,10 +89,10 @@ def _emit_handler(code: Code, kernel: Kernel, thread: ir.Function) -> None:
 def machine_code(kernel: Kernel, operands: int, name: str) -> bytes:
     """An object file for the kernel's processor, whose function `name` is an XLA handler."""
     module, machine = ir.Module(), _target_machine(kernel.processor)
-    with Code(module, f"{name}_thread") as thread:
-        _emit_thread(thread, kernel, operands)
+    with Code(module, f"{name}_member") as member:
+        emit_member(member, functools.partial(_emit_share, kernel, operands))
     with Code(module, name) as handler:
-        _emit_handler(handler, kernel, thread.function)
+        _emit_handler(handler, kernel, member.function)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     parsed = llvm.parse_assembly(str(module), llvm.create_context())
     # The loops are already as they should be, and LLVM's whole pipeline would take several times as long.

@@ -75,7 +75,7 @@ class Slab(NamedTuple):
     def weight(self, sample: Value) -> Value:
         return self.code.full(1, 1, self.form.working) if self.weights is None else self.weights.load(sample, 0, 1)
 
-    def widen(self, first: Value, count: Value, panel: Matrix, y_column: int, factors: Matrix, weigh: bool) -> None:
+    def widen(self, first: Value, count: Index, panel: Matrix, y_column: int, factors: Matrix, weigh: bool) -> None:
         """Fill the panel with [u v]: zero where the (count, 1) `factors` are not positive; times them if `weigh`."""
         code, lanes, n = self.code, self.form.processor.lanes, self.form.x.columns
         for source, stored, origin, target in (
@@ -93,7 +93,7 @@ class Slab(NamedTuple):
                     values = (values * factor if weigh else values).where(factor.compare(">", 0), 0)
                 target.store(i, j, values)
 
-    def weigh(self, first: Value, count: Value, panel: Matrix, roots: Matrix) -> None:
+    def weigh(self, first: Value, count: Index, panel: Matrix, roots: Matrix) -> None:
         """Fill the panel with √w [u v], and `roots` with √w."""
         is_mask = self.form.weights is None or self.form.weights.dtype == bool
         for i in self.code.range(0, count):

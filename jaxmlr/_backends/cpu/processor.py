@@ -30,7 +30,7 @@ class Processor(NamedTuple):
 
 @functools.cache
 def current() -> Processor | None:
-    """None without llvmlite, POSIX threads or vectors that multiply and add in one rounding."""
+    """None without llvmlite, POSIX or vectors that multiply and add in one rounding."""
     if os.name != "posix" or importlib.util.find_spec("llvmlite") is None:
         return None
     import llvmlite

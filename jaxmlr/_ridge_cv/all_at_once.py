@@ -1,0 +1,72 @@
+"""Held-out errors under every ridge, from products whose number does not grow with the ridges.
+
+The error is |y|² - 2 y·p + |p|², for predictions p = Z diag(g) t with Z = X F and the targets t. Only the gains
+g = 1 / (1 + λ l²) depend on the ridge, and in |p|² = Σ_jk g_j g_k t_j t_k H_jk, with H = ZᵀZ, partial fractions
+separate them:
+
+    g_j g_k = (l_j² g_j - l_k² g_k) / (l_j² - l_k²)
+
+So |p|² = Σ_j g_j² t_j² H_jj + 2 Σ_j g_j t_j (C t)_j, where C_jk = H_jk l_j² / (l_j² - l_k²) serves all the ridges.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmlr._backends import plan
+from jaxmlr._jax.batching import keep_or_redo
+from jaxmlr._jax.blocks import Index, map_blocks, take_block
+from jaxmlr._jax.linalg import one_if_zero
+from jaxmlr._moments.moments import Moments
+from jaxmlr._moments.scatter import GRAM_ROUNDINGS
+from jaxmlr._ridge_cv.scoring import Scorer
+from jaxmlr._solve.factor import Factor
+
+
+def held_out_errors(scorer: Scorer, run: Array, usual_run: int, moments: Moments, factor: Factor) -> Array:
+    """`Scorer.held_out_errors`, by this way where it is quicker and enough digits survive its subtractions."""
+    (k, m), gains, precision = factor.targets.shape, factor.gains(scorer.options.ridges), scorer.options.precision
+    if factor.lengths is None or not plan.scores_all_at_once(usual_run, k, m, len(gains)):
+        return scorer.held_out_errors(run, usual_run, moments, factor)
+    targets, size = factor.targets / scorer.unit, plan.samples_per_scoring_product(usual_run)
+    outputs = scorer.block_sizes(size, factor)[1]
+
+    def add(sums: tuple[Array, Array, Array], remaining: Array) -> tuple[Array, Array, Array]:
+        x, y, _ = scorer.centred(remaining, size, moments)
+        design = lax.optimization_barrier(factor.columns.adjoint_times(x).T)  # or each product transposes it again
+
+        def output_block(start: Index) -> tuple[Array, Array]:
+            part, t = take_block((y, targets), start, outputs, axis=1)
+            return (part**2).sum(0), (gains @ (t * (design @ part))).T
+
+        return jax.tree.map(jnp.add, sums, (design @ design.T, *map_blocks(output_block, m, outputs)))
+
+    zeros = jnp.zeros((k, k), gains.dtype), jnp.zeros(m, gains.dtype), jnp.zeros((m, len(gains)), gains.dtype)
+    overlaps, of_y, mutual = scorer.reduce_run(add, zeros, run, size)
+    of_predictions, noise = squared_predictions(overlaps, targets, factor.lengths, gains, outputs)
+    errors = scorer.no_errors(moments, factor) + (of_y - 2 * mutual.T + of_predictions)
+    # The residuals themselves would be rounded in proportion to y.
+    allowed = jnp.maximum(precision.wanted * errors, precision.result * jnp.sqrt(errors * of_y))
+    stands = noise + GRAM_ROUNDINGS * precision.working * of_y <= allowed
+    stands |= jnp.isnan(scorer.no_errors(moments, factor))
+    return keep_or_redo(stands.all(), errors, lambda: scorer.held_out_errors(run, usual_run, moments, factor))
+
+
+def squared_predictions(
+    overlaps: Array, targets: Array, lengths: Array, gains: Array, size: int
+) -> tuple[Array, Array]:
+    """(ridges, m) |p|², for `size` outputs at a time, and a bound on its error, which near-equal lengths make large."""
+    eps, squares = float(jnp.finfo(lengths.dtype).eps), (lengths / one_if_zero(lengths.max())) ** 2
+    gaps, own = squares[:, None] - squares, overlaps.diagonal()
+    mutual = (overlaps + overlaps.T) / 2 - jnp.diag(own)
+    is_tied = jnp.abs(gaps) <= eps * squares[:, None]  # such a pair is left out, and counts as error
+    coupling = jnp.where(is_tied, 0, mutual * squares[:, None] / gaps)
+    doubt = jnp.linalg.norm(jnp.where(is_tied, mutual, 4 * eps * coupling), axis=1) + 4 * eps * own
+
+    def block(start: Index) -> tuple[Array, Array]:
+        t = take_block(targets, start, size, axis=1)
+        sums = (gains**2 * own) @ t**2 + 2 * gains @ (t * (coupling @ t))
+        return sums.T, ((gains * doubt) @ jnp.abs(t) * jnp.linalg.norm(t, axis=0)).T
+
+    sums, errors = map_blocks(block, targets.shape[1], size)
+    return sums.T, errors.T
