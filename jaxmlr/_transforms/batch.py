@@ -76,20 +76,21 @@ class _Batch(NamedTuple, Generic[T]):
 
     def solve(self, problem: Problem, origin: Array | None, count: int) -> T:
         """Solve `count` problems. Each array has a first axis of that length, or of length 1 if they share it."""
-        if count == 1 and not problem.has_own_weights:
-            problem, origin = jax.tree.map(lambda leaf: leaf[0], (problem, origin))
-            return jax.tree.map(lambda leaf: leaf[None], self._alone(problem, origin))
-
         (d, n), m = problem.x.shape[1:], problem.y.shape[2]
         factors = m if problem.has_own_weights else 1
         size = plan.problems_per_block(count, plan.elements_of_a_solve(d, n, m, factors), self.machine)
         fast = self._times(size)._fast_for_each_output if problem.has_own_weights else self._times(size)._fast
 
-        def block(start: Index) -> tuple[T, Array]:
-            members = jax.tree.map(lambda a: a if len(a) == 1 else take_block(a, start, size), (problem, origin))
-            return vmap_sharing(fast, size, *members)
+        def members(start: Index) -> tuple[Problem, Array | None]:
+            return jax.tree.map(lambda a: a if len(a) == 1 else take_block(a, start, size), (problem, origin))
 
-        return self._repair(*map_blocks(block, count, size), problem)
+        def one_by_one(start: Index) -> T:
+            return jax.tree.map(lambda leaf: leaf[None], self._alone(*jax.tree.map(lambda a: a[0], members(start))))
+
+        if size == 1 and not problem.has_own_weights:
+            return map_blocks(one_by_one, count, size)
+        results, served = map_blocks(lambda start: vmap_sharing(fast, size, *members(start)), count, size)
+        return self._repair(results, served, problem)
 
     def _alone(self, problem: Problem, origin: Array | None) -> T:
         samples, options = self._prepare(problem, origin)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from jaxmlr._backends import plan
 from jaxmlr._backends.contract import Samples
@@ -66,11 +67,11 @@ def solve_in_place(
     options = accept_ridge(ridge), accept("rcond", rcond)
     with lent(data) as (loan, forms):
         job = _Job(solver, finish, forms, settings, data.y.ndim == 1)
-        result, served = _solve(loan, *options, job=job, effort=Effort.FAST)
+        result, served, measured = _solve(loan, None, *options, job=job, effort=Effort.FAST)
         if np.asarray(served):
             return result
-        # With several ridges, the fast factor may still be the right one for the larger.
-        return _solve(loan, *options, job=job, effort=Effort.AS_NEEDED if np.ndim(ridge) else Effort.CAREFUL)[0]
+        effort = Effort.AS_NEEDED if np.ndim(ridge) else Effort.CAREFUL  # the fast factor may yet serve a larger ridge
+        return _solve(loan, measured, *options, job=job, effort=effort)[0]
 
 
 @sealed(_NO_DERIVATIVE)
@@ -119,22 +120,31 @@ def _borrowed(loan: Array, forms: Forms, centred: bool, machine: Machine) -> tup
 
 @eager_program
 def _solve(
-    loan: Array, ridge: Numbers | None, rcond: Numbers | None, *, job: _Job, effort: Effort
-) -> tuple[Any, Array]:
+    loan: Array, measured: Packed | None, ridge: Numbers | None, rcond: Numbers | None, *, job: _Job, effort: Effort
+) -> tuple[Any, Array, Packed]:
+    """The result, whether the effort was enough, and the moments as one array, which a second try need not measure."""
     ridge = checked_ridge(ridge, rcond, job.forms[1].columns)
-    solution, served = _solve_borrowed(loan, ridge, rcond, job=job, effort=effort)
-    return job.finish(solution, job.one_output), served
+    solution, served, measured = _solve_borrowed(loan, measured, ridge, rcond, job=job, effort=effort)
+    return job.finish(solution, job.one_output), served, measured
 
 
 @sealed(_NO_DERIVATIVE)
 def _solve_borrowed(
-    machine: Machine, loan: Array, ridge: Numbers | None, rcond: Numbers | None, *, job: _Job, effort: Effort
-) -> tuple[Solution, Array]:
+    machine: Machine,
+    loan: Array,
+    measured: Packed | None,
+    ridge: Numbers | None,
+    rcond: Numbers | None,
+    *,
+    job: _Job,
+    effort: Effort,
+) -> tuple[Solution, Array, Packed]:
     samples, totals = _borrowed(loan, job.forms, job.settings.fit_intercept, machine)
-    source = BorrowedSource(gram_moments(samples, machine, totals=totals), samples, machine)
+    flat, unflatten = ravel_pytree(moments := gram_moments(samples, machine, totals=totals))
+    source = BorrowedSource(moments if measured is None else unflatten(measured.astype(flat.dtype)), samples, machine)
     method = Method(job.solver, report)
     options = Options.of(ridge, rcond, job.settings, machine)._replace(effort=effort)
-    if effort is not Effort.FAST:
-        return method.run(source, options), jnp.ones((), bool)
+    if measured is not None:
+        return method.run(source, options), jnp.ones((), bool), measured
     solution, factor = method.once(source, options)
-    return solution, factor.serves(options.ridges).all()
+    return solution, factor.serves(options.ridges).all(), stow(flat)
