@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from reference import assert_close, assert_fits, problem
 
 import jaxmlr
+from jaxmlr._backends import plan
 from jaxmlr._jax.bits import pack, split, to_host
 
 X = np.random.default_rng(0).integers(0, 100, (40, 3))
@@ -117,6 +118,17 @@ def test_split_terms_add_up_exactly(value, negative):
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         jaxmlr.fit(**{"x": X, "y": Y, **arguments})
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
+def test_predict_reads_a_host_array_at_any_address(dtype, monkeypatch):
+    monkeypatch.setattr(plan, "samples_per_prediction", lambda *_: 64)
+    result, size = jaxmlr.fit(X, Y, fit_intercept=True), 333 * X.shape[1] * np.dtype(dtype).itemsize
+    values = np.random.default_rng(0).integers(-9, 9, (333, X.shape[1]))
+    for skipped in (0, 1, 8, 16, 40, 56):
+        x = np.zeros(size + 64, np.uint8)[skipped : skipped + size].view(dtype).reshape(values.shape)
+        x[...] = values
+        assert_close(result.predict(x), values @ np.asarray(result.coef).T + np.asarray(result.intercept)[None])
 
 
 def test_predict_and_fit_row_check_shapes():

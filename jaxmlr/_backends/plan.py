@@ -174,7 +174,7 @@ def rotates_inputs(d: int, n: int) -> bool:
 
 def outputs_per_projection(d: int, n: int, m: int, machine: Machine) -> int:
     """A block of y should stay in the outer cache, and be wide enough for a fast product."""
-    return even_size(m, min(1008, max(120, 8 * temporary_elements(machine) // max(d, n))), 24)
+    return even_size(m, min(1008, max(48, 8 * temporary_elements(machine) // max(d, n))), 24)
 
 
 def gram_tile(n: int) -> int:

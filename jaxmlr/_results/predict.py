@@ -1,5 +1,6 @@
 """Predictions that follow a Fit's public fields, and are as accurate as the fit however large the offset of x."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -11,10 +12,11 @@ from jaxmlr._backends import plan
 from jaxmlr._inputs.arrays import accept, device_dtype
 from jaxmlr._inputs.problem import drop_outputs
 from jaxmlr._jax.bits import Numbers, minus
+from jaxmlr._jax.blocks import Index, take_block
 from jaxmlr._jax.dtypes import result_dtype
 from jaxmlr._jax.linalg import zero_if_bad
 from jaxmlr._jax.machine import Machine
-from jaxmlr._jax.programs import aligned_copy, aligned_empty, program
+from jaxmlr._jax.programs import ALIGNMENT, aligned_copy, aligned_empty, program
 from jaxmlr._jax.seal import sealed
 
 # A rounded intercept cannot absorb a large offset. So a Fit also keeps a centre for x (..., 1|m, terms, n), the
@@ -22,10 +24,25 @@ from jaxmlr._jax.seal import sealed
 Anchor = tuple[Array, Array, Array, Array]
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """Samples of this `shape`, at an `offset` within an aligned run of memory, which XLA reads in place."""
+
+    run: Numbers
+    offset: Index
+    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})
+
+    def read(self) -> Numbers:
+        samples = take_block(self.run, self.offset, self.shape[0] * self.shape[1])
+        return jax.tree.map(lambda leaf: leaf.reshape(*self.shape, *leaf.shape[1:]), samples)
+
+
 @program
 def predict(
-    coef: Numbers, intercept: Numbers, anchor: Anchor | None, x: Numbers, *, depth: int, is_as_traced: bool
+    coef: Numbers, intercept: Numbers, anchor: Anchor | None, x: Numbers | Window, *, depth: int, is_as_traced: bool
 ) -> Array:
+    x = x.read() if isinstance(x, Window) else x
     lead, n = coef.shape[:depth], coef.shape[-1]
     if x.ndim != depth + 2 or x.shape[:depth] != lead or x.shape[-1] != n:
         expected = ", ".join(map(str, (*lead, "k", n)))
@@ -62,19 +79,29 @@ def predict(
     return _with_value(exact, _about_own_centres(a, centre, level, x, dtype))
 
 
-def in_blocks(model: Callable[[Numbers], Array], x: np.ndarray, m: int) -> Array:
+def in_blocks(model: Callable[[Window], Array], x: np.ndarray, m: int) -> Array:
     """`model(x)` for a host array (k, n), in padded blocks, so that few lengths compile and x is not copied whole."""
     size = plan.samples_per_prediction(len(x), x.shape[1], m)
 
     def block(start: int) -> np.ndarray:
-        part = x[start : start + size]
-        return np.asarray(model(accept("x", aligned_copy(part, device_dtype(x.dtype), size))))[: len(part)]
+        return np.asarray(model(_window(x, start, size)))[: len(x) - start]
 
     first = block(0)
     outputs = aligned_empty((len(x), *first.shape[1:]), first.dtype)
     for start in range(0, len(x), size):
         outputs[start : start + size] = block(start) if start else first
     return jax.device_put(outputs)
+
+
+def _window(x: np.ndarray, start: int, size: int) -> Window:
+    """These samples where they lie, or if that cannot be, a padded copy of them."""
+    n, dtype = x.shape[1], device_dtype(x.dtype)
+    offset, length = x[start:].ctypes.data % ALIGNMENT // dtype.itemsize, size * n + ALIGNMENT
+    first = start * n - offset
+    if x.dtype == dtype and x.flags.c_contiguous and 0 <= first <= x.size - length:
+        return Window(accept("x", x.reshape(-1)[first : first + length]), offset, (size, n))
+    padded = aligned_copy(x[start : start + size], dtype, size + ALIGNMENT)
+    return Window(accept("x", padded.reshape(-1)[:length]), 0, (size, n))
 
 
 def _with_value(value: Array, function: Array) -> Array:

@@ -68,11 +68,6 @@ class Factor(NamedTuple):
         """False only for a fast factor that was not followed by a careful one."""
         return self.serves(self.ridge)
 
-    @property
-    def serves_one_ridge(self) -> bool:
-        """Whether F is a plain matrix that no other ridge uses, so that its columns may be mixed at will."""
-        return self.lengths is None and self.columns.samples is None
-
     def serves(self, ridges: Array) -> Array:
         """Whether F can be trusted for these ridges, which are no less than its own."""
         return ridges <= self.largest_ridge

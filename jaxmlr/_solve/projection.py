@@ -40,12 +40,14 @@ class Projector:
     def map_outputs(self, factor: Factor, finish: Callable[[Index, FactoredSource], T], polish: bool = False) -> T:
         """Join `finish(start, source)` over the blocks of outputs. With `polish`, Q is orthonormal to rounding."""
         u, _, weights = read(self.of_x, self.options.machine)
+        if polish:
+            factor = factor._replace(columns=Columns(factor.columns.dense()))
         q = factor.columns.adjoint_times(zero_if_bad(u - self.moments.x_mean).conj()).conj()
 
         def overlaps_of(q: Array) -> Array:
             return root_weigh(q, weights).conj().T @ root_weigh(q, weights)
 
-        if polish and factor.serves_one_ridge:
+        if polish:
             correction = factor.correction(overlaps_of(q))
             q, factor = q @ correction, factor._replace(columns=Columns(factor.columns.mix @ correction))
         overlaps, totals = overlaps_of(q), weigh(q, weights).sum(0).conj()
@@ -88,6 +90,7 @@ def in_blocks_of_outputs(solve: Callable[[Source, Options], T], samples: Samples
             )
             return solve(source, options._replace(ridges=ridges, valid=valid))
 
-        return projector.map_outputs(factor, finish, polish=not options.precision.gram_suffices)
+        # Orthogonal columns must stay so for their other ridges, and are refined instead.
+        return projector.map_outputs(factor, finish, not options.precision.gram_suffices and factor.lengths is None)
 
     return with_factors(projector.source, options.with_inverse(), project)

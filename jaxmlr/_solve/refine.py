@@ -35,18 +35,17 @@ class Model(NamedTuple):
 def refine(source: Source, factor: Factor, coef: Array, options: Options) -> Model:
     """The Model of `coef`, corrected on the true residual if the normal equations have lost digits that are wanted."""
     moments, settings, precision = source.moments, options.settings, options.precision
-    # Found by subtraction, a small error cancels down to the noise of the sums. For single-precision data that is
-    # within the rounding of the predictions, but a standard error is printed to four digits.
-    needs_digits = settings.goal is Goal.STANDARD_ERRORS or not settings.all_single
-    if isinstance(source, FactoredSource) and (precision.gram_suffices or factor.serves_one_ridge):
+    if isinstance(source, FactoredSource) and (precision.gram_suffices or factor.lengths is None):
         model, stands = _projected(source, factor, coef, options)
     elif always_corrects(source, options):
         return _corrected(source, factor, coef, options)
     else:
-        model, stands = evaluate(moments, factor.norms, coef), jnp.ones((), bool)
-    if not (needs_digits or precision.refines) or not isinstance(source, TallSource | FactoredSource):
+        model = evaluate(moments, factor.norms, coef)
+        stands = _survives_subtraction(model, options)
+    # For single-precision data, the noise of the sums is within the rounding of the predictions.
+    is_content = settings.all_single and settings.goal is not Goal.STANDARD_ERRORS and not precision.refines
+    if is_content or not isinstance(source, TallSource | FactoredSource):
         return model
-    stands &= model.residual_norm >= (1e4 * GRAM_ROUNDINGS * precision.working) ** 0.5 * model.term_size
     stands |= ~moments.valid_outputs(factor.norms)
     return keep_or_redo(stands, model, lambda: _corrected(source, factor, coef, options))
 
@@ -57,18 +56,28 @@ def always_corrects(source: Source, options: Options) -> bool:
     return options.precision.refines or (holds_samples and not options.precision.gram_suffices)
 
 
+def _survives_subtraction(model: Model, options: Options) -> Array:
+    """(m,) whether an error that was found from the sums has the four digits to which a standard error is printed."""
+    return model.residual_norm >= (1e4 * GRAM_ROUNDINGS * options.precision.working) ** 0.5 * model.term_size
+
+
 def _projected(source: FactoredSource, factor: Factor, coef: Array, options: Options) -> tuple[Model, Array]:
     """The Model of `coef` as a mix of the columns of X F, and (m,) whether that is as accurate as QR."""
-    unit, norms, precision = unit_of_y(factor.norms), factor.norms, options.precision
+    moments, norms, unit, precision = source.moments, factor.norms, unit_of_y(factor.norms), options.precision
     gram = Gram(source.overlaps, factor.targets / unit, (norms.y / unit) ** 2)
     mix = factor.gains(options.ridges) * gram.xy.T
-    model = _model(source.moments, norms, coef, gram.residuals(mix, jnp.ones_like(unit)))
+    residuals = gram.residuals(mix, jnp.ones_like(unit))
+    model = _model(moments, norms, coef, residuals)
+    interpolates = (options.ridges == 0) & (factor.rank >= moments.largest_rank(options.settings.fit_intercept))
+    exact = residuals._replace(squares=jnp.zeros_like(unit), noise=precision.working**2)
+    model = select(interpolates, _model(moments, norms, coef, exact), model)
+    stands = interpolates | _survives_subtraction(model, options)
     if not precision.refines:
-        return model, jnp.ones((), bool)
-    # A column of X F is rounded in proportion to that column of F, where QR rounds each term in proportion to itself.
+        return model, stands
+    # A column of X F is rounded in proportion to that column of F, and QR's rounding is a few times that of the terms.
     terms, inflation = squares(mix) @ _in_unit_columns(factor).sum(0), _in_unit_columns(factor).sum(1).max()
-    is_exact = _needs_exact_slope(source.moments, factor, coef / unit[:, None], inflation, options.ridges)
-    return model, (terms <= (3 * model.term_size / unit) ** 2) & (inflation < precision.largest_condition) & ~is_exact
+    stands &= (terms <= (3 * model.term_size / unit) ** 2) & (inflation < precision.largest_condition)
+    return model, stands & ~_needs_exact_slope(moments, factor, coef / unit[:, None], inflation, options.ridges)
 
 
 def _in_unit_columns(factor: Factor) -> Array:

@@ -20,7 +20,7 @@ from jaxmlr._backends.cpu.layout import Borrowed, Stored
 from jaxmlr._backends.routes import can_borrow
 from jaxmlr._inputs.arrays import accept
 from jaxmlr._inputs.problem import Data, accept_ridge, checked_ridge
-from jaxmlr._jax.bits import Numbers, Packed
+from jaxmlr._jax.bits import Numbers, Packed, pack
 from jaxmlr._jax.machine import Machine, default_machine
 from jaxmlr._jax.programs import eager_program, is_eager_on_host
 from jaxmlr._jax.seal import sealed, stow
@@ -147,4 +147,4 @@ def _solve_borrowed(
     if measured is not None:
         return method.run(source, options), jnp.ones((), bool), measured
     solution, factor = method.once(source, options)
-    return solution, factor.serves(options.ridges).all(), stow(flat)
+    return solution, factor.serves(options.ridges).all(), pack(flat)

@@ -236,6 +236,7 @@ TABLE = [
     Way("own_ridges", own_ridges, traits=INDIRECT),
     Way("wide", jaxmlr.fit, shape=(16, 40)),
     Way("many_outputs", many_outputs, traits=INDIRECT, shape=(300, 100), effort=0.25),
+    Way("many_wide_outputs", many_outputs, traits=BASIC, shape=(100, 130), effort=0.1),
     Way("infer", jaxmlr.infer, traits=EVERYTHING - {"ridge"}, precisions=ALL),
     Way("merged", merged, traits=ROUGH, precisions=ALL),
     Way("streamed", streamed, traits=BASIC | {"direct"}),
