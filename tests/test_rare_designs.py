@@ -148,6 +148,16 @@ def test_an_outlier_costs_ordinary_predictions_no_digits(name, precision, outlie
     np.testing.assert_allclose(want, y[4:], atol=0.05)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_frequent_sentinels_cost_ordinary_predictions_no_digits(seed):
+    random = np.random.default_rng(seed)
+    x, is_missing = random.standard_normal((160, 20), np.float32), random.random(160) < 0.35
+    x[is_missing, 0] = 999_999
+    result = jaxmlr.fit(x, 3 * x[:, :3] + 16, fit_intercept=True)
+    want = x[~is_missing] @ np.asarray(result.coef, float).T + np.asarray(result.intercept)[None]
+    np.testing.assert_allclose(result.predict(x[~is_missing]), want, atol=1e-5)
+
+
 def test_a_missing_timestamp_costs_the_others_no_digits():
     seconds = 1.7e9 + np.arange(200.0)[:, None]
     seconds[7] = 0

@@ -78,6 +78,15 @@ def test_scoring_all_ridges_at_once_equals_refitting(shape, dtype, x64, monkeypa
             assert (np.abs(got**0.5 - want**0.5) <= tolerance * want**0.5 + rounding[None, None]).all()
 
 
+@pytest.mark.slow
+def test_a_held_out_sentinel_does_not_cancel():
+    (x, noise), pairs = problem(45, 6, 3), list(KFold(5).split(range(45)))
+    x[7, 0] = 999_999
+    y = (x[:, :3] * np.array([[1e-6, 1, 1]]) + 1e-7 * noise).astype(np.float32)
+    got, want = jaxmlr.fit_ridge_cv(x, y, RIDGES).fold_errors, brute_force(x, y, RIDGES, pairs)
+    np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-12)
+
+
 def test_squared_predictions_by_partial_fractions(x64):
     random = np.random.default_rng(0)
     design, targets, lengths = random.normal(size=(7, 12)), random.normal(size=(12, 5)), np.geomspace(100, 0.01, 12)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmlr._backends import plan
+from jaxmlr._backends.xla import as_laid_out
 from jaxmlr._jax.machine import Machine
 
 
@@ -32,8 +33,9 @@ def _by_halves(gram: Array, machine: Machine) -> Array:
     half = len(gram) // 2
     first = inverse_cholesky(gram[:half, :half], machine)
     coupling = gram[half:, :half] @ first
-    second = inverse_cholesky(gram[half:, half:] - coupling @ coupling.conj().T, machine)
-    corner = -(first @ coupling.conj().T) @ second
+    adjoint = as_laid_out(coupling.conj().T, half)
+    second = inverse_cholesky(gram[half:, half:] - coupling @ adjoint, machine)
+    corner = -(first @ adjoint) @ second
     return jnp.block([[first, corner], [jnp.zeros_like(coupling), second]])
 
 

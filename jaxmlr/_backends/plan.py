@@ -20,7 +20,7 @@ DIGIT_STEP = 128  # the samples that the matrix units take at a time
 UNROLLED_ELIMINATION = 4  # up to this many inputs, elimination is a handful of fused operations
 SAMPLES_PER_REFLECTION = 64  # a CPU kernel's QR reads its panel once for each input, so that should stay in cache
 MOST_REFLECTED_INPUTS = 768  # beyond this LAPACK's blocked QR is faster than that kernel
-OUTPUTS_WORTH_A_COPY = 128  # from here, transposing x costs little beside its product with y
+WIDTH_WORTH_A_COPY = 128  # from here, transposing a matrix costs little beside its product
 MAPPED_BYTES = 1 << 27  # a larger file is never read whole, since memory may be capped in ways we cannot see
 BATCHES_IN_FLIGHT = 2  # one on the device while the next is fetched
 

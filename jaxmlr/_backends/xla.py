@@ -56,9 +56,9 @@ def xla_slopes(samples: Samples, model: Array, lengths: Array, exactly: Array | 
     return map_blocks(output_block, m, size)
 
 
-def as_laid_out(matrix: Array, outputs: int) -> Array:
-    """A factor or the result of a product with y. If XLA folds a transpose into a large one, it runs at half speed."""
-    return lax.optimization_barrier(matrix) if outputs >= plan.OUTPUTS_WORTH_A_COPY else matrix
+def as_laid_out(matrix: Array, width: int) -> Array:
+    """A factor or the result of a product this wide. If XLA folds a transpose into one, it runs at half speed."""
+    return lax.optimization_barrier(matrix) if width >= plan.WIDTH_WORTH_A_COPY else matrix
 
 
 def _products(samples: Samples, machine: Machine, gram: bool) -> Sums:

@@ -11,9 +11,10 @@ So |p|² = Σ_j g_j² t_j² H_jj + 2 Σ_j g_j t_j (C t)_j, where C_jk = H_jk l_j
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxmlr._backends import plan
+from jaxmlr._backends.xla import as_laid_out
 from jaxmlr._jax.batching import keep_or_redo
 from jaxmlr._jax.blocks import Index, map_blocks, take_block
 from jaxmlr._jax.linalg import one_if_zero
@@ -33,7 +34,7 @@ def held_out_errors(scorer: Scorer, run: Array, usual_run: int, moments: Moments
 
     def add(sums: tuple[Array, Array, Array], remaining: Array) -> tuple[Array, Array, Array]:
         x, y, _ = scorer.centred(remaining, size, moments)
-        design = lax.optimization_barrier(factor.columns.adjoint_times(x).T)  # or each product transposes it again
+        design = as_laid_out(factor.columns.adjoint_times(x).T, m)
 
         def output_block(start: Index) -> tuple[Array, Array]:
             part, t = take_block((y, targets), start, outputs, axis=1)

@@ -100,6 +100,7 @@ def _by_leverage(scorer: Scorer, moments: Moments, factor: Factor) -> Tally:
         left = (y - design @ (factor.targets / scorer.unit)) * ~interpolates
         # 1 - h is right to about a thousand roundings, so this leaves a sample's residual five digits.
         unreliable = complement < options.precision.working**0.5
+        design = design.astype(options.settings.dtype)  # no sample in the fit is long enough to cancel
         errors = scorer.sum_squares(left, design, -given_up, factor, jnp.where(unreliable, 0, 1 / complement))
         where = remaining[0] + jnp.arange(size)
         return tally[0] + errors, tally[1].at[:, where].set(unreliable & (weights > 0), mode="drop")

@@ -86,9 +86,9 @@ class Scorer(NamedTuple):
         return plan.scoring_blocks(usual_run, k, m, len(self.options.ridges), self.options.machine)
 
     def sum_squares(self, y: Array, design: Array, gains: Array, factor: Factor, scale: Array | None = None) -> Array:
-        """(ridges, m) Σ_i (scale_ri · (y_i - design_i · diag(gains_r) · targets))², in the results' precision."""
-        dtype, m, size = self.options.settings.dtype, y.shape[1], self.block_sizes(len(y), factor)[1]
-        design, gains = design.astype(dtype), gains.astype(dtype)
+        """(ridges, m) Σ_i (scale_ri · (y_i - design_i · diag(gains_r) · targets))², in the type of `design`."""
+        dtype, m, size = design.dtype, y.shape[1], self.block_sizes(len(y), factor)[1]
+        gains = gains.astype(dtype)
 
         def output_block(start: Index) -> Array:
             part, targets = take_block((y, factor.targets), start, size, axis=1)

@@ -20,6 +20,7 @@ from jaxmlr._solve.rank import USUAL_ROUNDINGS, Verdict, judge_rank
 # none; one that spans the dummies of levels a thousand times as frequent; and equal units, which is the truncated
 # SVD and always fits.
 _UNIT_RATIOS = (float("inf"), 32.0, 1.0)
+_HEAVY_RIDGE = 100  # beside unit images, penalty terms this long cost the QR two digits, the most that is spared
 
 
 class _Choice(NamedTuple):
@@ -91,7 +92,7 @@ def _break_ties(verdict: Verdict, ridge: Array, options: Options) -> _Choice:
         if options.has_ridge:
             # But they mix inputs of all sizes, so a heavy ridge on some would cost the rest digits. And a direction
             # that only the ridge keeps may have no singular vector among the columns that are alive.
-            is_light = jnp.sqrt(ridge) * jnp.abs(start).max() < 100
+            is_light = jnp.sqrt(ridge) * jnp.abs(start).max() < _HEAVY_RIDGE
             start = jnp.where(is_light & (inverse_s < 1).all(), start, basis)
         image = jnp.concatenate([jnp.sqrt(ridge) * start, root @ start]) if options.has_ridge else root @ start
         columns, image = _orthonormalise(start, image, rank)

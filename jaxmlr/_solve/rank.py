@@ -83,7 +83,8 @@ def judge_rank(moments: Moments, norms: Norms, ridge: Array, options: Options) -
         spectrum = spectrum._replace(kept=spectrum.kept | (keeps_all & possible))
         # Ridge coefficients leave the true null space alone, so it must not be blurred by directions that are weak
         # only without the ridge. A few roundings still count as noise, which keeps exact ties exact.
-        lifted = jnp.minimum(jnp.sqrt(ridge) * column_norms(spectrum.v / spectrum.unit[:, None]), spectrum.s[0] / 8)
+        lifted = jnp.sqrt(ridge) * column_norms(spectrum.v / spectrum.unit[:, None])
+        lifted = jnp.minimum(lifted, spectrum.s[0] / 8)  # the SVD's own error, a few ε of s[0], must still show
         under_ridge = spectrum._replace(s=jnp.hypot(spectrum.s, lifted))
         tied = jnp.where(is_settled, alive & ~_outside_null_space(under_ridge, 2 * one_rounding), tied)
     return Verdict(spectrum, alive & ~tied, tied, dropped_size, is_settled)

@@ -120,11 +120,11 @@ def as_terms(point: Array, settings: Settings) -> Array:
 
 
 def _among_samples(moments: Moments, norms: Array) -> Array:
-    """(n,) a point near the mean of x that an outlier has not dragged away from the ordinary samples.
+    """(n,) a point near the mean of x that outliers have not dragged away from the ordinary samples.
 
     The origin is one, unless it was itself moved to the mean, as in a float64 Summary. Zero then serves if it is near.
     """
-    near = norms / jnp.sqrt(one_if_zero(moments.weight)) / 2  # which adds an eighth to the rounding of predictions
+    near = norms / jnp.sqrt(one_if_zero(moments.weight))  # which adds at most 41% to the rounding of predictions
     centre, origin, gap = map(jnp.abs, (moments.centre, moments.x_origin, moments.x_mean))
     return jnp.where((centre < near) & (gap < origin), 0, jnp.where(gap < near, moments.x_origin, moments.centre))
 
