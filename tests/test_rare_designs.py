@@ -158,6 +158,13 @@ def test_frequent_sentinels_cost_ordinary_predictions_no_digits(seed):
     np.testing.assert_allclose(result.predict(x[~is_missing]), want, atol=1e-5)
 
 
+def test_tiny_half_precision_weights_still_hide_their_zeros():
+    x, weights = np.random.default_rng(0).standard_normal((160, 20), np.float32), np.zeros(160, np.float16)
+    weights[::4] = 1e-7
+    y, x[weights == 0] = x.sum(1), 1e9
+    np.testing.assert_allclose(jaxmlr.fit(x, y, weights=weights, fit_intercept=True).coef, 1, rtol=1e-5)
+
+
 def test_a_missing_timestamp_costs_the_others_no_digits():
     seconds = 1.7e9 + np.arange(200.0)[:, None]
     seconds[7] = 0

@@ -79,6 +79,18 @@ def test_scoring_all_ridges_at_once_equals_refitting(shape, dtype, x64, monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("jitter", [0, 1e-5])
+def test_scoring_all_ridges_at_once_with_balanced_dummies(jitter, monkeypatch):
+    monkeypatch.setattr(plan, "scores_all_at_once", lambda *_: True)
+    random, pairs, ridges = np.random.default_rng(0), list(KFold(3).split(range(450))), np.geomspace(0.01, 100, 5)
+    for _ in range(4):
+        x = np.eye(150)[np.arange(450) % 150] + jitter * random.normal(size=(450, 150))
+        x, y = x.astype(np.float32), random.standard_normal((450, 7), np.float32)
+        got = jaxmlr.fit_ridge_cv(x, y, ridges, folds=3, fit_intercept=True).fold_errors
+        np.testing.assert_allclose(got, brute_force(x, y, ridges, pairs, None, True), rtol=1e-6)
+
+
+@pytest.mark.slow
 def test_a_held_out_sentinel_does_not_cancel():
     (x, noise), pairs = problem(45, 6, 3), list(KFold(5).split(range(45)))
     x[7, 0] = 999_999

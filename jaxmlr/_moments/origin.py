@@ -140,8 +140,8 @@ def heavy_samples_on_host(d: int, weights: np.ndarray | None) -> tuple[float, in
         return d, d, _spread(0, d)
     with np.errstate(all="ignore"):
         weight = float(weights.sum(dtype=np.float64)) if weights.min() >= 0 else np.nan
-        heavy = weights >= _HEAVY * weights.max()
-    starts = _spread(int(heavy.argmax()), heavy.tobytes().rfind(1) + 1)
+        heavy = weights > _HEAVY * weights.max()
+    starts = _spread(int(heavy.argmax()), max(heavy.tobytes().rfind(1), 0) + 1)
     return weight, int(np.count_nonzero(weights != 0)), [start + int(heavy[start:].argmax()) for start in starts]
 
 

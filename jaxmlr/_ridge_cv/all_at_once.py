@@ -11,7 +11,7 @@ So |p|² = Σ_j g_j² t_j² H_jj + 2 Σ_j g_j t_j (C t)_j, where C_jk = H_jk l_j
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxmlr._backends import plan
 from jaxmlr._backends.xla import as_laid_out
@@ -43,9 +43,9 @@ def held_out_errors(scorer: Scorer, run: Array, usual_run: int, moments: Moments
         return jax.tree.map(jnp.add, sums, (design @ design.T, *map_blocks(output_block, m, outputs)))
 
     zeros = jnp.zeros((k, k), gains.dtype), jnp.zeros(m, gains.dtype), jnp.zeros((m, len(gains)), gains.dtype)
-    overlaps, of_y, mutual = scorer.reduce_run(add, zeros, run, size)
+    overlaps, of_y, of_both = scorer.reduce_run(add, zeros, run, size)
     of_predictions, noise = squared_predictions(overlaps, targets, factor.lengths, gains, outputs)
-    errors = scorer.no_errors(moments, factor) + (of_y - 2 * mutual.T + of_predictions)
+    errors = scorer.no_errors(moments, factor) + (of_y - 2 * of_both.T + of_predictions)
     # The residuals themselves would be rounded in proportion to y.
     allowed = jnp.maximum(precision.wanted * errors, precision.result * jnp.sqrt(errors * of_y))
     stands = noise + GRAM_ROUNDINGS * precision.working * of_y <= allowed
@@ -57,17 +57,19 @@ def squared_predictions(
     overlaps: Array, targets: Array, lengths: Array, gains: Array, size: int
 ) -> tuple[Array, Array]:
     """(ridges, m) |p|², for `size` outputs at a time, and a bound on its error, which near-equal lengths make large."""
-    eps, squares = float(jnp.finfo(lengths.dtype).eps), (lengths / one_if_zero(lengths.max())) ** 2
-    gaps, own = squares[:, None] - squares, overlaps.diagonal()
-    mutual = (overlaps + overlaps.T) / 2 - jnp.diag(own)
-    is_tied = jnp.abs(gaps) <= eps * squares[:, None]  # such a pair is left out, and counts as error
-    coupling = jnp.where(is_tied, 0, mutual * squares[:, None] / gaps)
-    doubt = jnp.linalg.norm(jnp.where(is_tied, mutual, 4 * eps * coupling), axis=1) + 4 * eps * own
+    limits, own = jnp.finfo(lengths.dtype), overlaps.diagonal()
+    # C_jk + C_kj must be H_jk, so the gaps must be exact. Rounding keeps XLA from fusing the squaring into them.
+    squares = lax.reduce_precision((lengths / one_if_zero(lengths.max())) ** 2, limits.nexp, limits.nmant - 1)
+    gaps, off_diagonal = squares[:, None] - squares, (overlaps + overlaps.T) / 2 - jnp.diag(own)
+    is_tied = jnp.abs(gaps) <= limits.eps * jnp.maximum(squares[:, None], squares)
+    coupling = jnp.where(is_tied, 0, off_diagonal * squares[:, None] / gaps)
+    # Each term has a few roundings, and a tied pair is left out whole. Cauchy-Schwarz bounds their sum over k.
+    noise = jnp.linalg.norm(jnp.where(is_tied, off_diagonal, 4 * limits.eps * coupling), axis=1) + 4 * limits.eps * own
 
     def block(start: Index) -> tuple[Array, Array]:
         t = take_block(targets, start, size, axis=1)
         sums = (gains**2 * own) @ t**2 + 2 * gains @ (t * (coupling @ t))
-        return sums.T, ((gains * doubt) @ jnp.abs(t) * jnp.linalg.norm(t, axis=0)).T
+        return sums.T, ((gains * noise) @ jnp.abs(t) * jnp.linalg.norm(t, axis=0)).T
 
-    sums, errors = map_blocks(block, targets.shape[1], size)
-    return sums.T, errors.T
+    sums, bounds = map_blocks(block, targets.shape[1], size)
+    return sums.T, bounds.T

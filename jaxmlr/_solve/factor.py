@@ -68,6 +68,11 @@ class Factor(NamedTuple):
         """False only for a fast factor that was not followed by a careful one."""
         return self.serves(self.ridge)
 
+    @property
+    def can_be_corrected(self) -> bool:
+        """Whether F's columns may be mixed. Those that serve several ridges must stay orthogonal."""
+        return self.lengths is None
+
     def serves(self, ridges: Array) -> Array:
         """Whether F can be trusted for these ridges, which are no less than its own."""
         return ridges <= self.largest_ridge

@@ -90,7 +90,6 @@ def in_blocks_of_outputs(solve: Callable[[Source, Options], T], samples: Samples
             )
             return solve(source, options._replace(ridges=ridges, valid=valid))
 
-        # Orthogonal columns must stay so for their other ridges, and are refined instead.
-        return projector.map_outputs(factor, finish, not options.precision.gram_suffices and factor.lengths is None)
+        return projector.map_outputs(factor, finish, not options.precision.gram_suffices and factor.can_be_corrected)
 
     return with_factors(projector.source, options.with_inverse(), project)

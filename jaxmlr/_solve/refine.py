@@ -35,10 +35,10 @@ class Model(NamedTuple):
 def refine(source: Source, factor: Factor, coef: Array, options: Options) -> Model:
     """The Model of `coef`, corrected on the true residual if the normal equations have lost digits that are wanted."""
     moments, settings, precision = source.moments, options.settings, options.precision
-    if isinstance(source, FactoredSource) and (precision.gram_suffices or factor.lengths is None):
-        model, stands = _projected(source, factor, coef, options)
-    elif always_corrects(source, options):
+    if always_corrects(source, options):
         return _corrected(source, factor, coef, options)
+    if isinstance(source, FactoredSource):
+        model, stands = _projected(source, factor, coef, options)
     else:
         model = evaluate(moments, factor.norms, coef)
         stands = _survives_subtraction(model, options)
@@ -51,9 +51,10 @@ def refine(source: Source, factor: Factor, coef: Array, options: Options) -> Mod
 
 
 def always_corrects(source: Source, options: Options) -> bool:
-    """A kernel loses digits that only single precision can spare, as a projection for several ridges does."""
-    holds_samples = isinstance(source, WideSource | FactoredSource)
-    return options.precision.refines or (holds_samples and not options.precision.gram_suffices)
+    """A kernel loses digits that only single precision can spare, as does a projection that could not be polished."""
+    if isinstance(source, FactoredSource):
+        return not (options.precision.gram_suffices or source.factor.can_be_corrected)
+    return options.precision.refines or (isinstance(source, WideSource) and not options.precision.gram_suffices)
 
 
 def _survives_subtraction(model: Model, options: Options) -> Array:

@@ -121,7 +121,7 @@ def _borrowed(loan: Array, forms: Forms, centred: bool, machine: Machine) -> tup
 @eager_program
 def _solve(
     loan: Array, measured: Packed | None, ridge: Numbers | None, rcond: Numbers | None, *, job: _Job, effort: Effort
-) -> tuple[Any, Array, Packed]:
+) -> tuple[Any, Array, Packed | None]:
     """The result, whether the effort was enough, and the moments as one array, which a second try need not measure."""
     ridge = checked_ridge(ridge, rcond, job.forms[1].columns)
     solution, served, measured = _solve_borrowed(loan, measured, ridge, rcond, job=job, effort=effort)
@@ -138,13 +138,15 @@ def _solve_borrowed(
     *,
     job: _Job,
     effort: Effort,
-) -> tuple[Solution, Array, Packed]:
+) -> tuple[Solution, Array, Packed | None]:
     samples, totals = _borrowed(loan, job.forms, job.settings.fit_intercept, machine)
     flat, unflatten = ravel_pytree(moments := gram_moments(samples, machine, totals=totals))
-    source = BorrowedSource(moments if measured is None else unflatten(measured.astype(flat.dtype)), samples, machine)
+    if measured is not None:  # the pass above then gives only their form, and XLA drops it
+        moments = unflatten(measured.astype(flat.dtype))
+    source = BorrowedSource(moments, samples, machine)
     method = Method(job.solver, report)
     options = Options.of(ridge, rcond, job.settings, machine)._replace(effort=effort)
-    if measured is not None:
-        return method.run(source, options), jnp.ones((), bool), measured
+    if effort is not Effort.FAST:
+        return method.run(source, options), jnp.ones((), bool), None
     solution, factor = method.once(source, options)
     return solution, factor.serves(options.ridges).all(), pack(flat)

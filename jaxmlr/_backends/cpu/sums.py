@@ -49,7 +49,7 @@ class SumsKernel(PanelKernel):
     @property
     def _copied_columns(self) -> int:
         is_large = plan.outgrows_cache(self.form.x.columns, self.form.y.columns)
-        return is_large * (ACROSS * self.processor.lanes + plan.inputs_per_band(self.form.depth))
+        return ACROSS * self.processor.lanes + plan.inputs_per_band(self.form.depth) if is_large else 0
 
     def emit(self, share: Share, result: Value, scratch: Value) -> None:
         slab, code, depth, (lines, length) = Slab.of(share, self.form), share.code, self.form.depth, self.shape
@@ -83,7 +83,8 @@ class SumsKernel(PanelKernel):
 
     def _add_products(self, slab: Slab, first: Value, count: Value, panel: Matrix, sums: Matrix) -> None:
         """A band of inputs meets each strip of columns in turn. Large ones are first copied, so as to lie in order."""
-        code, n, depth, (lanes, height) = slab.code, self.form.x.columns, self.form.depth, self.processor[-2:]
+        code, n, depth = slab.code, self.form.x.columns, self.form.depth
+        lanes, height = self.processor.lanes, self.processor.height
         width, across, band = self.width, ACROSS * lanes, plan.inputs_per_band(depth)
         is_copied = self._copied_columns > 0
         tiles = sum(len(range(0, min(n, j + across), height)) for j in range(self.first_column, width, across))
@@ -120,7 +121,7 @@ class SumsKernel(PanelKernel):
     def finish(self, result: Value) -> None:
         """Fill in the lower triangle, a cache line of its columns at a time."""
         code, sums, n = result.code, Matrix(result, 8 * self.shape[1]), self.form.x.columns
-        for left in code.range(0, n * self.gram, 8):
+        for left in code.range(0, n if self.gram else 0, 8):
             for i in code.range(left + 1, n):
                 for j in code.range(left, i.at_most(left + 8)):
                     sums.store(i, j, sums.load(j, i, 1))
