@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxmlr._jax.batching import in_any_problem
 
-_FEW_LINES = 8  # more would take longer to trace than they save
+_FEW_LINES = 16  # more would take longer to trace than they save
 
 
 def zero_if_bad(values: Array) -> Array:

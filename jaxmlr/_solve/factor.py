@@ -106,11 +106,11 @@ class FactoredSource(Source):
     """Samples that come with their Factor, whose targets were measured by projecting y on X F.
 
     Attributes:
-        overlaps: (k, k) the cross products of X F.
+        overlaps: (k, k) the cross products of X F; None if F has had its `correction`.
         root: reads the samples, as their own Root.
     """
 
-    def __init__(self, moments: Moments, factor: Factor, overlaps: Array, root: Callable[[], Root]) -> None:
+    def __init__(self, moments: Moments, factor: Factor, overlaps: Array | None, root: Callable[[], Root]) -> None:
         self.moments, self.factor, self.overlaps, self.root = moments, factor, overlaps, root
 
     def residuals(self, coef: Array, unit: Array, exactly: Array | bool) -> Residuals:

@@ -50,7 +50,7 @@ class Projector:
         if polish:
             correction = factor.correction(overlaps_of(q))
             q, factor = q @ correction, factor._replace(columns=Columns(factor.columns.mix @ correction))
-        overlaps, totals = overlaps_of(q), weigh(q, weights).sum(0).conj()
+        overlaps, totals = None if polish else overlaps_of(q), weigh(q, weights).sum(0).conj()
         origin = None if self.samples.x_origin is None else jnp.zeros_like(totals)
         on_q = self.samples._replace(x=q, x_origin=origin)
 
@@ -59,7 +59,9 @@ class Projector:
 
         return map_blocks(block, self.samples.shape[2], self.size)
 
-    def _project(self, on_q: Samples, start: Index, factor: Factor, overlaps: Array, totals: Array) -> FactoredSource:
+    def _project(
+        self, on_q: Samples, start: Index, factor: Factor, overlaps: Array | None, totals: Array
+    ) -> FactoredSource:
         machine, weight, block = self.options.machine, self.moments.weight, on_q.outputs(start, self.size)
         y, qy, yy = products_with_outputs(block, machine)
         mean = jnp.zeros_like(qy[0]) if y is None else y / one_if_zero(weight)
@@ -90,6 +92,8 @@ def in_blocks_of_outputs(solve: Callable[[Source, Options], T], samples: Samples
             )
             return solve(source, options._replace(ridges=ridges, valid=valid))
 
-        return projector.map_outputs(factor, finish, not options.precision.gram_suffices and factor.can_be_corrected)
+        # Polishing multiplies out a wide F, which is worth it only where the digits are needed.
+        is_worth_it = factor.columns.samples is None or not options.precision.gram_suffices
+        return projector.map_outputs(factor, finish, polish=factor.can_be_corrected and is_worth_it)
 
     return with_factors(projector.source, options.with_inverse(), project)

@@ -53,7 +53,7 @@ def refine(source: Source, factor: Factor, coef: Array, options: Options) -> Mod
 def always_corrects(source: Source, options: Options) -> bool:
     """A kernel loses digits that only single precision can spare, as does a projection that could not be polished."""
     if isinstance(source, FactoredSource):
-        return not (options.precision.gram_suffices or source.factor.can_be_corrected)
+        return source.overlaps is not None and not options.precision.gram_suffices
     return options.precision.refines or (isinstance(source, WideSource) and not options.precision.gram_suffices)
 
 
@@ -65,9 +65,14 @@ def _survives_subtraction(model: Model, options: Options) -> Array:
 def _projected(source: FactoredSource, factor: Factor, coef: Array, options: Options) -> tuple[Model, Array]:
     """The Model of `coef` as a mix of the columns of X F, and (m,) whether that is as accurate as QR."""
     moments, norms, unit, precision = source.moments, factor.norms, unit_of_y(factor.norms), options.precision
-    gram = Gram(source.overlaps, factor.targets / unit, (norms.y / unit) ** 2)
-    mix = factor.gains(options.ridges) * gram.xy.T
-    residuals = gram.residuals(mix, jnp.ones_like(unit))
+    targets, total = factor.targets / unit, (norms.y / unit) ** 2
+    mix = factor.gains(options.ridges) * targets.T
+    if source.overlaps is None:  # with the ridge's own terms, the columns are orthonormal
+        penalty = squares(jnp.sqrt(factor.ridge) * coef / unit[:, None]).sum(1) if options.has_ridge else 0
+        errors = total - squares(targets).sum(0) - penalty
+        residuals = Residuals(jnp.zeros_like(mix), errors, GRAM_ROUNDINGS * precision.working)
+    else:
+        residuals = Gram(source.overlaps, targets, total).residuals(mix, jnp.ones_like(unit))
     model = _model(moments, norms, coef, residuals)
     interpolates = (options.ridges == 0) & (factor.rank >= moments.largest_rank(options.settings.fit_intercept))
     exact = residuals._replace(squares=jnp.zeros_like(unit), noise=precision.working**2)
