@@ -9,6 +9,9 @@ import jax
 import numpy as np
 
 import jaxmlr
+from jaxmlr._backends.contract import Samples
+from jaxmlr._backends.routes import route_name
+from jaxmlr._jax.machine import default_machine
 
 T = TypeVar("T")
 
@@ -26,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     truth = random.integers(-5, 6, (m, n)).astype(np.float32)
     x, y = jax.device_put((inputs, inputs @ truth.T + 0.1 * random.standard_normal((d, m), np.float32)))
     print(f"Device: {x.device.device_kind}")
+    print(f"Route: {route_name(Samples(x, y), default_machine())}")
     print(f"Problem: d = {d} samples, n = {n} inputs, m = {m} outputs; A is whole numbers, the noise 0.1\n")
 
     closed, timing = _timed(lambda: jaxmlr.fit(x, y))

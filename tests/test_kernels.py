@@ -1,8 +1,11 @@
 """The Triton kernels, built for real cards without one, in the configurations that the routes launch."""
 
+import contextlib
 import functools
 import re
 import subprocess
+import sys
+import warnings
 from unittest import mock
 
 import jax
@@ -74,7 +77,7 @@ def launches(trace):
 def build(plan, inputs):
     """Compile as jax-triton does, which takes every array to be aligned to 16 bytes."""
     arrays = dict(zip(plan.kernel.arg_names, (*inputs, *plan.outputs), strict=False))
-    constants = plan.constants | {name: None for name, array in arrays.items() if array is None}
+    constants = launch.compiler_constants(plan) | {name: None for name, array in arrays.items() if array is None}
     signature = {
         name: "constexpr" if name in constants else "*" + triton._utils.canonicalize_dtype(arrays[name].dtype.name)
         for name in plan.kernel.arg_names
@@ -98,6 +101,45 @@ def scratch_cache(tmp_path):
     with triton.knobs.cache.scope():
         triton.knobs.cache.dir = str(tmp_path)
         yield tmp_path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 86, 90, 103, 121], ids="sm{}".format)
+def test_narrow_types_compile(capability, scratch_cache):
+    works = [functools.partial(trace_sums, 2_000_003, 19, 10, weights="int8", dtype="float16"), WORK["elimination"]]
+    works += [functools.partial(trace_sums, 1 << 14, 160, 10, weights="bool", dtype="bfloat16")]
+    with pretend_card(capability, has_kernels=True):
+        for plan, inputs in (found for trace in works for found in launches(trace)):
+            kernel = build(plan, inputs)
+            assert kernel.metadata.shared <= card.current().shared_bytes
+            assert re.search(r"\.version 8\.[78]", kernel.asm["ptx"])
+
+
+def test_no_kernel_is_given_float8():
+    with pretend_card(has_kernels=True):
+        assert not launches(functools.partial(trace_sums, 1 << 22, 64, 16, dtype="float8_e4m3fn"))
+        ((_, inputs),) = launches(functools.partial(trace_sums, 1 << 22, 64, 16, weights="float8_e5m2"))
+    assert inputs[2].dtype == np.float64
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "change", "reason"),
+    [
+        (["9.0", "9.0"], contextlib.nullcontext(), None),
+        (["9.0", "8.0"], contextlib.nullcontext(), "several"),
+        (["7.5"], contextlib.nullcontext(), "8.0 or higher"),
+        (["9.0"], mock.patch.dict(sys.modules, jax_triton=None), "install jaxmlr"),
+        (["9.0"], mock.patch("jax_triton.triton_lib.cb", None), "could not load"),
+        (["10.0"], mock.patch("triton.__version__", "3.7.1"), "cannot compile"),
+    ],
+)
+def test_a_card_without_kernels_warns_once_with_the_reason(capabilities, change, reason):
+    devices = [mock.Mock(compute_capability=capability) for capability in capabilities]
+    current = functools.cache(card.current.__wrapped__)
+    with change, mock.patch("jax.local_devices", lambda **_: devices), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert current().has_kernels == current().has_kernels == (reason is None)
+    assert [reason in str(warning.message) for warning in caught] == ([True] if reason else [])
 
 
 @pytest.mark.slow

@@ -51,5 +51,5 @@ def test_scratch_does_not_grow_with_the_samples(dtype, x64):
 def test_demonstration(capsys):
     main(["-d", "500", "-n", "4", "-m", "2"])
     output = capsys.readouterr().out
-    assert "Device:" in output and "E_MLR = " in output
+    assert "Device:" in output and "Route: " in output and "E_MLR = " in output
     assert float(output.split("differ by at most")[1]) < 1e-5

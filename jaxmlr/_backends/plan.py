@@ -34,10 +34,10 @@ _FEWEST_KERNEL_ELIMINATIONS = 256  # from here cuSOLVER's batched Cholesky costs
 class Route(enum.Enum):
     """The ways to the sums. Digits need a second route, for columns with spikes."""
 
-    XLA = enum.auto()
-    TILES = enum.auto()
-    DIGITS_THEN_TILES = enum.auto()
-    DIGITS_THEN_XLA = enum.auto()
+    XLA = "plain XLA"
+    TILES = "Triton kernel in float64"
+    DIGITS_THEN_TILES = "int8 digits, or for spikes the Triton kernel in float64"
+    DIGITS_THEN_XLA = "int8 digits, or for spikes plain XLA"
 
 
 class Cholesky(enum.Enum):

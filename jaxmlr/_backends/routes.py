@@ -13,8 +13,8 @@ from jaxmlr._backends.cpu.layout import Borrowed
 from jaxmlr._backends.cuda.digits import digit_sums
 from jaxmlr._backends.cuda.tiles import tile_sums
 from jaxmlr._backends.xla import xla_products_with_outputs, xla_slopes, xla_sums
-from jaxmlr._jax.bits import Packed
-from jaxmlr._jax.dtypes import is_complex, is_single
+from jaxmlr._jax.bits import Numbers, Packed
+from jaxmlr._jax.dtypes import is_single
 from jaxmlr._jax.machine import Machine
 
 ROUTES: dict[plan.Route, Callable[[Samples, Machine], Sums]] = {
@@ -31,11 +31,15 @@ def cross_products(samples: Samples, machine: Machine) -> Sums:
         from jaxmlr._backends.cpu.launch import kernel_sums
 
         return kernel_sums(samples, machine)
-    is_real_single = all(is_single(a.dtype) and not is_complex(a.dtype) for a in (samples.x, samples.y))
-    route = plan.route(*samples.shape, is_real_single, machine)
-    if route is not plan.Route.XLA and isinstance(samples.weights, Packed):
+    route = _route(samples, machine)
+    if route is not plan.Route.XLA and samples.weights is not None and not _is_plain(samples.weights):
         samples = samples._replace(weights=samples.weights.astype(machine.widest))
     return ROUTES[route](samples, machine)
+
+
+def route_name(samples: Samples, machine: Machine) -> str:
+    """The route that `cross_products` takes, for people to read."""
+    return "CPU kernel" if _uses_cpu_kernel(samples, machine) else _route(samples, machine).value
 
 
 def products_with_outputs(samples: Samples, machine: Machine) -> WithOutputs:
@@ -77,6 +81,16 @@ def can_borrow(d: int, n: int, m: int, dtypes: Iterable[np.dtype], machine: Mach
     """Whether host arrays of these types are best read where they lie."""
     is_readable = plan.has_cpu_kernel(n, m, machine) and all(map(processor.can_read, dtypes))
     return is_readable and not plan.projects_outputs(d, n, m, machine)
+
+
+def _route(samples: Samples, machine: Machine) -> plan.Route:
+    is_real_single = all(is_single(values.dtype) and _is_plain(values) for values in (samples.x, samples.y))
+    return plan.route(*samples.shape, is_real_single, machine)
+
+
+def _is_plain(values: Numbers) -> bool:
+    """Whether any kernel can load these numbers, as it cannot packed, complex or 8-bit floats."""
+    return not isinstance(values, Packed) and processor.can_read(values.dtype)
 
 
 def _uses_cpu_kernel(samples: Samples, machine: Machine) -> bool:

@@ -1,13 +1,10 @@
 """Which NVIDIA card is present, and whether the kernels can run on it."""
 
 import functools
-import importlib.metadata
-import re
+import warnings
 from typing import NamedTuple
 
 import jax
-
-_OLDEST_RELEASES = {"jax-triton": (0, 4, 1), "triton": (3, 9)}
 
 
 class Card(NamedTuple):
@@ -34,25 +31,31 @@ class Card(NamedTuple):
 
 @functools.cache
 def current() -> Card:
-    """The card to compile for.
-
-    A kernel is built for one kind of card. With none in sight, or several kinds, the answer keeps to
-    plain XLA, which runs on them all.
-    """
+    """The card to compile for. With none in sight, the answer keeps to plain XLA, which runs on any."""
     try:
         devices = jax.local_devices(backend="cuda")
     except RuntimeError:
         return Card(90, has_kernels=False)
-    capability, *others = sorted({round(10 * float(device.compute_capability)) for device in devices})
-    return Card(capability, has_kernels=capability >= 80 and not others and _triton_is_installed())
+    capabilities = sorted({round(10 * float(device.compute_capability)) for device in devices})
+    if obstacle := _obstacle(capabilities):
+        warnings.warn(f"jaxmlr's GPU kernels are not in use, so large fits are slower: {obstacle}.", stacklevel=1)
+    return Card(capabilities[0], has_kernels=not obstacle)
 
 
-def _triton_is_installed() -> bool:
+def _obstacle(capabilities: list[int]) -> str | None:
+    """What keeps the kernels from running on these cards."""
+    if len(capabilities) > 1:
+        return "a kernel is built for one kind of card, and there are several; set CUDA_VISIBLE_DEVICES"
+    if capabilities[0] < 80:
+        return "they need a compute capability of 8.0 or higher"
     try:
-        return all(_release(name) >= oldest for name, oldest in _OLDEST_RELEASES.items())
-    except importlib.metadata.PackageNotFoundError:
-        return False
-
-
-def _release(name: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", importlib.metadata.version(name))[:3])
+        import triton
+        from jax_triton import triton_lib
+        from triton.backends.nvidia import compiler
+    except ImportError as error:
+        return f"{error}; install jaxmlr[cuda] on Python 3.12 or later"
+    if getattr(triton_lib, "cb", compiler) is not compiler:  # jax-triton puts a stub there in silence
+        return f"jax-triton could not load the NVIDIA backend of Triton {triton.__version__}; upgrade Triton"
+    if capabilities[0] == 100 and triton.__version__.startswith(("3.6.", "3.7.")):
+        return f"Triton {triton.__version__} cannot compile a float64 product for this card; upgrade Triton"
+    return None

@@ -19,6 +19,9 @@ from jax import Array, ShapeDtypeStruct
 from jaxmlr._backends.cuda import card
 from jaxmlr._jax.unstable import custom_vmap
 
+# Triton writes the newest PTX that it knows, but JAX's assembler has to read it. These are CUDA 12.8's and 12.9's.
+_PTX_VERSIONS = dict.fromkeys((80, 86, 89, 90, 100, 120), 87) | dict.fromkeys((103, 121), 88)
+
 
 class Launch(NamedTuple):
     """A kernel and everything about its call but the inputs.
@@ -99,6 +102,15 @@ def locate(array, problem, LAYOUT: tl.constexpr):
 
 
 @triton.jit
+def widened(values):
+    """`values` in float64."""
+    if values.dtype.primitive_bitwidth < 32:
+        # Triton 3.6 cannot lay out a float64 dot whose operands were loaded narrower. A sum of one term hides that.
+        values = tl.sum(tl.expand_dims(values.to(tl.float32), 0), 0)
+    return values.to(tl.float64)
+
+
+@triton.jit
 def problem_and_program(PROGRAMS: tl.constexpr):
     """This program's problem and its place in it, in 64 bits so that every offset made from them is."""
     index = tl.program_id(0).to(tl.int64)
@@ -118,16 +130,20 @@ def call(plan: Launch, inputs: tuple[Array | None, ...]) -> Any:
         backend_options=compiler_options(plan),
         compute_capability=card.current().capability,
         **unwanted,
-        **plan.constants,
+        **compiler_constants(plan),
     )
+
+
+def compiler_constants(plan: Launch) -> dict[str, Any]:
+    """Those of the plan, with the layouts marked one by one, since Triton 3.6 does not look inside a tuple."""
+    return plan.constants | {"LAYOUTS": tuple(map(tl.constexpr, plan.constants["LAYOUTS"]))}
 
 
 def compiler_options(plan: Launch) -> dict[str, Any]:
     """What Triton's compiler is told."""
     options = {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": True}
-    # Triton writes the newest PTX it knows, but JAX's assembler has to read it, and may be CUDA 12.8's.
-    if card.current().capability in (80, 86, 89, 90, 100, 120):
-        options["ptx_version"] = 87
+    if version := _PTX_VERSIONS.get(card.current().capability):
+        options["ptx_version"] = version
     return options
 
 

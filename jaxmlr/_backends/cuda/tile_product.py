@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from jax import Array
 
-from jaxmlr._backends.cuda.launch import Launch, launch, locate, problem_and_program, tile_width
+from jaxmlr._backends.cuda.launch import Launch, launch, locate, problem_and_program, tile_width, widened
 
 TILE = 64
 _WARPS_TO_FILL_A_CARD = 8192
@@ -103,7 +103,7 @@ def _tile_product(
         samples = index[:, None]
         live = samples < D
         if weights is not None:
-            w = tl.load(weights + index, index < D, 0).to(tl.float64)[:, None]
+            w = widened(tl.load(weights + index, index < D, 0))[:, None]
             live = w != 0
         u = _shifted(x, samples, i, i_origin, live, D, N)
         wu = u if weights is None else w * u
@@ -147,4 +147,4 @@ def _shifted(matrix, samples, columns, origin, live, D: tl.constexpr, COLUMNS: t
     """A window of `matrix - origin` in float64, with zeros in the samples that are not live."""
     # The load must not wait for the weights, or it could not be started ahead of time.
     window = tl.load(matrix + samples * COLUMNS + columns[None, :], (samples < D) & (columns[None, :] < COLUMNS), 0.0)
-    return tl.where(live, window.to(tl.float64) - origin, 0.0)
+    return tl.where(live, widened(window) - origin, 0.0)
