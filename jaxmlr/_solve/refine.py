@@ -77,12 +77,14 @@ def _projected(source: FactoredSource, factor: Factor, coef: Array, options: Opt
     interpolates = (options.ridges == 0) & (factor.rank >= moments.largest_rank(options.settings.fit_intercept))
     exact = residuals._replace(squares=jnp.zeros_like(unit), noise=precision.working**2)
     model = select(interpolates, _model(moments, norms, coef, exact), model)
-    stands = interpolates | _survives_subtraction(model, options)
     if not precision.refines:
-        return model, stands
+        return model, interpolates | _survives_subtraction(model, options)
+    # With no digits to spare, subtraction is as good as the residuals only if it cancels little.
+    is_loose = interpolates | ~(model.residual_norm < model.term_size / 16)
+    model = keep_or_redo(is_loose, model, lambda: _model(moments, norms, coef, source.residuals(coef, unit, False)))
     # A column of X F is rounded in proportion to that column of F, and QR's rounding is a few times that of the terms.
     terms, inflation = squares(mix) @ _in_unit_columns(factor).sum(0), _in_unit_columns(factor).sum(1).max()
-    stands &= (terms <= (3 * model.term_size / unit) ** 2) & (inflation < precision.largest_condition)
+    stands = (terms <= (3 * model.term_size / unit) ** 2) & (inflation < precision.largest_condition)
     return model, stands & ~_needs_exact_slope(moments, factor, coef / unit[:, None], inflation, options.ridges)
 
 

@@ -26,7 +26,12 @@ class SumsKernel(PanelKernel):
 
     @property
     def first_column(self) -> int:
-        return 0 if self.gram else self.form.x.columns // self.processor.lanes * self.processor.lanes
+        return 0 if self.gram else self._first_output_column
+
+    @property
+    def _first_output_column(self) -> int:
+        """That of the vector in which v starts."""
+        return self.form.x.columns // self.processor.lanes * self.processor.lanes
 
     @property
     def width(self) -> int:
@@ -70,8 +75,9 @@ class SumsKernel(PanelKernel):
         slab.weigh(first, count, panel, roots)
         code, lanes = slab.code, self.processor.lanes
         self._add_products(slab, first, count, panel, sums)
-        panel, sums = panel.corner(0, self.first_column), sums.corner(0, self.first_column)
-        for j, vectors in strips(code, self.width - self.first_column, lanes):
+        start = self.first_column if self.centred else self._first_output_column
+        panel, sums = panel.corner(0, start), sums.corner(0, start)
+        for j, vectors in strips(code, self.width - start, lanes):
             tile = Tile(code, 1, vectors, lanes)
             totals, squares = tile.filled(), tile.filled()
             for place, root, z in tile.factors(roots, panel.corner(0, j), count):
