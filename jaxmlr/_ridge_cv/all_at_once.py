@@ -45,11 +45,11 @@ def held_out_errors(scorer: Scorer, run: Array, usual_run: int, moments: Moments
     zeros = jnp.zeros((k, k), gains.dtype), jnp.zeros(m, gains.dtype), jnp.zeros((m, len(gains)), gains.dtype)
     overlaps, of_y, of_both = scorer.reduce_run(add, zeros, run, size)
     of_predictions, noise = squared_predictions(overlaps, targets, factor.lengths, gains, outputs)
-    errors = scorer.no_errors(moments, factor) + (of_y - 2 * of_both.T + of_predictions)
+    zero_or_nan = scorer.no_errors(moments, factor)
+    errors = zero_or_nan + (of_y - 2 * of_both.T + of_predictions)
     # The residuals themselves would be rounded in proportion to y.
     allowed = jnp.maximum(precision.wanted * errors, precision.result * jnp.sqrt(errors * of_y))
-    stands = noise + GRAM_ROUNDINGS * precision.working * of_y <= allowed
-    stands |= jnp.isnan(scorer.no_errors(moments, factor))
+    stands = (noise + GRAM_ROUNDINGS * precision.working * of_y <= allowed) | jnp.isnan(zero_or_nan)
     return keep_or_redo(stands.all(), errors, lambda: scorer.held_out_errors(run, usual_run, moments, factor))
 
 

@@ -83,7 +83,8 @@ def _projected(source: FactoredSource, factor: Factor, coef: Array, options: Opt
     is_loose = interpolates | ~(model.residual_norm < model.term_size / 16)
     model = keep_or_redo(is_loose, model, lambda: _model(moments, norms, coef, source.residuals(coef, unit, False)))
     # A column of X F is rounded in proportion to that column of F, and QR's rounding is a few times that of the terms.
-    terms, inflation = squares(mix) @ _in_unit_columns(factor).sum(0), _in_unit_columns(factor).sum(1).max()
+    entries = _in_unit_columns(factor)
+    terms, inflation = squares(mix) @ entries.sum(0), entries.sum(1).max()
     stands = (terms <= (3 * model.term_size / unit) ** 2) & (inflation < precision.largest_condition)
     return model, stands & ~_needs_exact_slope(moments, factor, coef / unit[:, None], inflation, options.ridges)
 

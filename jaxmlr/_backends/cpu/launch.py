@@ -31,7 +31,7 @@ def kernel_sums(samples: Samples, machine: Machine) -> Sums:
     form, centred = _form(samples, machine.widest), samples.x_origin is not None
     is_narrow = plan.unrolls_products(n, m, form.processor.lanes) and not (form.x.is_strided or form.y.is_strided)
     sums = _over_samples((NarrowSumsKernel if is_narrow else SumsKernel)(form, centred), samples)
-    x, y = (None, None) if samples.x_origin is None else (sums[-2, :n], sums[-2, n : n + m])
+    x, y = (sums[-2, :n], sums[-2, n : n + m]) if centred else (None, None)
     return Sums(x, y, sums[:n, :n], sums[:n, n : n + m], sums[-1, n : n + m])
 
 
